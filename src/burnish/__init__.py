@@ -1,0 +1,1 @@
+"""Burnish turns PyTorch code into readable, verified GPU kernels."""

@@ -1,0 +1,1 @@
+"""Hardware facts, measured ceilings, and compiling without running."""

@@ -1,0 +1,92 @@
+"""Compiling a candidate's Triton kernels for a card without touching one.
+
+The candidate runs on meta tensors while every launch only compiles. The binaries land in Triton's cache, where the
+process that owns the GPU finds them. This changes Triton for the rest of the process, so it belongs in a worker.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.device.cards import Card
+from burnish.problem.candidate import Candidate
+from burnish.problem.tensors import Meta
+
+
+@dataclass(frozen=True)
+class Resources:
+    kernel: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class _AbsentCard:
+    """The part of Triton's driver that compiling asks for."""
+
+    card: Card
+
+    def get_current_device(self) -> Card:
+        return self.card
+
+    def get_current_stream(self, device: Card) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", self.card.capability[0] * 10 + self.card.capability[1], 32)
+
+
+def preload() -> None:
+    """Triton hashes its own library on first use, which takes as long as a compile."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()
+
+
+def compile_for(
+    card: Card,
+    candidate: Candidate,
+    weights: Mapping[str, Meta],
+    state: Mapping[str, Meta],
+    inputs: Sequence[Meta],
+    launchers: bool,
+) -> list[Resources]:
+    """What each kernel of `run` needs. With `launchers`, also build the C stubs, which need the GPU's driver."""
+    import triton
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    compiled: list[Any] = []
+
+    def only_compile(kernel: Any, grid: Any) -> Any:
+        return lambda *args, **kwargs: compiled.append(kernel.run(*args, grid=grid, warmup=True, **kwargs))
+
+    triton.runtime.driver.set_active(_AbsentCard(card))
+    triton.JITFunction.__getitem__ = only_compile
+    plan = candidate.load()
+    packed = plan.prepare({name: meta.empty() for name, meta in weights.items()})
+    preparing = len(compiled)
+    plan.run(packed, {name: meta.empty() for name, meta in state.items()}, [meta.empty() for meta in inputs])
+    for kernel in compiled:
+        if kernel.metadata.shared > card.shared_bytes:
+            needed = f"{kernel.metadata.shared} bytes of shared memory"
+            raise MemoryError(f"{kernel.name} needs {needed}, and {card.name} has {card.shared_bytes}")
+        if launchers:
+            CudaLauncher(kernel.src, kernel.metadata)
+    return [_resources(kernel) for kernel in compiled[preparing:]]
+
+
+def _resources(kernel: Any) -> Resources:
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return Resources(kernel.name, int(usage["REG"]), int(usage["STACK"]), kernel.metadata.shared)

@@ -1,0 +1,1 @@
+"""Capture, algebraic rewrites, cutting regions, and the floor."""

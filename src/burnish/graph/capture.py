@@ -1,0 +1,192 @@
+"""From a model to a `Graph`, through `torch.export`."""
+
+import operator
+import re
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export.graph_signature import InputKind, OutputKind
+
+from burnish.errors import describe
+from burnish.graph.graph import Graph, Names, Node, Ref
+from burnish.problem.problem import Instance
+from burnish.problem.tensors import Meta
+from burnish.runtime import binding
+from burnish.torch_private import HigherOrderOperator, OpOverload, pytree
+
+# Functional forms of the writes that touch only part of a tensor.
+_PARTIAL_WRITES = ("index_copy", "index_put", "index_add", "scatter", "scatter_add")
+
+
+class NotCapturable(Exception):
+    """The model cannot be written as one graph, so only PyTorch itself can run it."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    graph: Graph
+    constants: dict[str, torch.Tensor]  # weights that are no attribute of the model, such as literals
+
+
+class _Call(nn.Module):
+    """The model as a function of its input tensors alone, without the hooks that will run around the kernels."""
+
+    def __init__(self, instance: Instance) -> None:
+        super().__init__()
+        self.model = instance.model
+        self.instance = lambda: instance  # hidden from export, which would lift the example inputs
+
+    def forward(self, *inputs: torch.Tensor) -> list[Any]:
+        return pytree.tree_leaves(self.instance().call(list(inputs), self.model.forward))
+
+
+def capture(instance: Instance) -> Captured:
+    # Export takes one tensor passed twice for a single input.
+    inputs = tuple(tensor.detach() for tensor in instance.inputs)
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            # An empty table makes the graph functional and keeps operators such as attention whole.
+            program = torch.export.export(_Call(instance), inputs, strict=False).run_decompositions({})
+    except Exception as error:
+        raise NotCapturable(f"torch.export failed with {describe(error, 200)}") from error
+
+    reader = _Reader(program.graph_module, Names())
+    own = binding.named_tensors(instance.model)
+    arguments = binding.by_name(binding.positional_names(instance.model), instance.args, instance.kwargs)
+    hints = iter(name for name, value in arguments.items() for _ in binding.tensors_in(value))
+    input_names, weights, constants, by_target = [], {}, {}, {}
+    for spec, placeholder in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")):
+        if spec.kind == InputKind.USER_INPUT:
+            input_names.append(reader.define(placeholder, next(hints)))
+            by_target[placeholder.name] = input_names[-1]
+        elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR) and spec.target:
+            key = spec.target.removeprefix("model.")
+            by_target[spec.target] = reader.define(placeholder, key)
+            if key not in own:
+                constant = constants[key] = program.constants[spec.target].detach()
+                if constant.dim() == 0:  # a literal, which may well be on the CPU
+                    reader.literal(placeholder, constant, torch.device(instance.settings.device))
+            weights[by_target[spec.target]] = key
+        else:
+            raise NotCapturable(f"the model has an input of kind {spec.kind.name}")
+
+    outputs = []
+    for spec, value in zip(program.graph_signature.output_specs, reader.read()):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            outputs.append(value)
+        elif spec.target in by_target:
+            reader.nodes.append(Node((), "torch.ops.aten.copy_.default", (Ref(by_target[spec.target]), value)))
+        else:
+            raise NotCapturable(f"the model has an output of kind {spec.kind.name}")
+    written = {node.writes for node in reader.nodes}
+    state = {name: weights.pop(name) for name in list(weights) if name in written}
+    if constants.keys() & state.values():
+        raise NotCapturable("the model writes to a tensor that is not one of its attributes")
+    graph = Graph(tuple(input_names), weights, state, tuple(reader.nodes), tuple(outputs), reader.metas)
+    graph = _write_in_place(graph).pruned()
+    return Captured(graph, {key: value for key, value in constants.items() if key in graph.weights.values()})
+
+
+class _Reader:
+    """Turns the calls of an FX graph into nodes."""
+
+    def __init__(self, module: fx.GraphModule, names: Names) -> None:
+        self.module, self.names = module, names
+        self.values: dict[fx.Node, Any] = {}
+        self.nodes: list[Node] = []
+        self.metas: dict[str, Meta] = {}
+
+    def define(self, node: fx.Node, hint: str) -> str:
+        name = self._name(hint, node.meta.get("val"))
+        self.values[node] = Ref(name)
+        return name
+
+    def literal(self, node: fx.Node, value: torch.Tensor, device: torch.device) -> None:
+        options = {"dtype": value.dtype, "device": device}
+        name = self.define(node, "literal")
+        self.nodes.append(Node((name,), "torch.ops.aten.full.default", ([], value.item()), options))
+
+    def _name(self, hint: str, example: Any) -> str:
+        name = self.names.fresh(hint)
+        plain = isinstance(example, torch.Tensor) and example.layout == torch.strided
+        if plain and all(type(size) is int for size in (*example.shape, *example.stride())):
+            self.metas[name] = Meta.of(example)
+        return name
+
+    def read(self) -> tuple[Any, ...]:
+        """Read every call, and return the outputs."""
+        for node in self.module.graph.nodes:
+            if node.op == "get_attr":
+                self.values[node] = self._subgraph(operator.attrgetter(node.target)(self.module))
+            elif node.op == "call_function" and node.target != torch.ops.aten._assert_tensor_metadata.default:
+                self._call(node)
+        return tuple(pytree.tree_leaves(self._argument(self.module.graph.output_node().args[0])))
+
+    def _subgraph(self, module: Any) -> Graph:
+        if not isinstance(module, fx.GraphModule):
+            raise NotCapturable(f"the graph holds a {type(module).__name__}")
+        inner = _Reader(module, self.names)
+        inputs = tuple(inner.define(node, node.name) for node in module.graph.find_nodes(op="placeholder"))
+        outputs = inner.read()
+        if not isinstance(module.graph.output_node().args[0], (list, tuple)):
+            outputs = outputs[0]
+        return Graph(inputs, {}, {}, tuple(inner.nodes), outputs)
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return self.values[argument]
+        if isinstance(argument, (list, tuple)):
+            items = [self._argument(item) for item in argument]
+            return items if isinstance(argument, list) else tuple(items)
+        if isinstance(argument, dict):
+            return {key: self._argument(item) for key, item in argument.items()}
+        return argument
+
+    def _call(self, node: fx.Node) -> None:
+        args, kwargs = self._argument(node.args), self._argument(node.kwargs)
+        if node.target is operator.getitem and isinstance(args[0], tuple):
+            self.values[node] = args[0][args[1]]
+            return
+        example, hint = node.meta.get("val"), re.sub(r"(_default)?(_\d+)?$", "", node.name)
+        unpacks = isinstance(example, (list, tuple))
+        if unpacks:
+            outputs = tuple(self._name(hint, item) for item in example)
+            self.values[node] = tuple(map(Ref, outputs))
+        else:
+            outputs = (self.define(node, hint),) if node.users or example is not None else ()
+        path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0].partition(".")[2]
+        frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+        lines = [f"{file}:{line}" for file, line in frames if not re.search(r"/torch/|/burnish/(graph|problem)/", file)]
+        self.nodes.append(Node(outputs, _target(node.target), args, kwargs, unpacks, path, lines[-1] if lines else ""))
+
+
+def _target(function: Any) -> str:
+    if function == torch.ops.aten.view.default:  # a library's result may be laid out otherwise than it was in capture
+        return "torch.ops.aten.reshape.default"
+    if isinstance(function, OpOverload):
+        return f"torch.ops.{function}"
+    if isinstance(function, HigherOrderOperator) and not function.name().startswith("triton_kernel_wrapper"):
+        return f"torch.ops.higher_order.{function.name()}"
+    module = getattr(function, "__module__", "").lstrip("_")
+    if module in ("operator", "math", "torch"):
+        return f"{module}.{function.__name__}"
+    raise NotCapturable(f"the graph calls {function}, which has no name outside this process")
+
+
+def _write_in_place(graph: Graph) -> Graph:
+    """Undo the copy of a whole cache that functionalization puts around a write to part of it."""
+    for copy in [node for node in graph.nodes if node.op == "copy_"]:
+        target, update = copy.args[0].name, graph.producers().get(copy.args[1].name)
+        if update is None or update.op not in _PARTIAL_WRITES or update.args[0] != Ref(target):
+            continue
+        sole_reader = all(reader in (update, copy) for reader in graph.readers()[target])
+        if not sole_reader or Ref(update.outputs[0]) in graph.outputs:
+            continue
+        in_place = replace(update, target=update.target.replace(f".{update.op}.", f".{update.op}_."))
+        nodes = tuple(in_place if node is update else node for node in graph.nodes if node is not copy)
+        graph = replace(graph, nodes=nodes)
+    return graph

@@ -1,0 +1,56 @@
+"""The least work that a graph implies: bytes that must move, and operations in matrix products."""
+
+import contextlib
+from dataclasses import dataclass
+
+from torch.utils.flop_counter import FlopCounterMode
+
+from burnish.device.ceilings import Ceilings
+from burnish.graph.execute import call, on_meta
+from burnish.graph.graph import Graph, Node, Ref, names_in
+
+CONTRACTIONS = frozenset(
+    """linear matmul mm bmm mv dot addmm addmv baddbmm einsum convolution conv1d conv2d conv3d
+    conv_transpose1d conv_transpose2d conv_transpose3d""".split()
+)
+_GATHERS = ("embedding", "index", "index_select", "gather")
+
+
+@dataclass(frozen=True)
+class Work:
+    nbytes: int
+    half_flops: int
+    float_flops: int
+
+    def floor(self, ceilings: Ceilings) -> float:
+        return ceilings.floor(self.nbytes, self.half_flops, self.float_flops)
+
+
+def work_of(graph: Graph) -> Work:
+    """It knows no algebra, masks or serial dependences, so a kernel can honestly land on either side."""
+    readers, metas = graph.readers(), graph.metas
+
+    def touched(name: str) -> int:
+        """A table that is only gathered from need not be read whole."""
+        rows = 0
+        for node in readers.get(name, []):
+            if node is None or node.op not in _GATHERS or node.args[0] != Ref(name) or node.outputs[0] not in metas:
+                return metas[name].nbytes
+            rows += metas[node.outputs[0]].nbytes
+        return min(rows, metas[name].nbytes)
+
+    edges = {*graph.inputs, *graph.weights, *graph.state, *names_in(graph.outputs)}
+    flops = {True: 0, False: 0}
+    for node in graph.nodes:
+        if count := flops_of(graph, node):
+            flops[metas[node.outputs[0]].dtype.itemsize <= 2] += count
+    return Work(sum(touched(name) for name in edges if name in metas), flops[True], flops[False])
+
+
+def flops_of(graph: Graph, node: Node) -> int:
+    counted = node.op in CONTRACTIONS or node.op == "scaled_dot_product_attention"
+    if not counted or not all(name in graph.metas for name in (*node.reads, *node.outputs)):
+        return 0
+    with FlopCounterMode(display=False) as counter, contextlib.suppress(RuntimeError):
+        call(node, *on_meta(graph, node))
+    return counter.get_total_flops()

@@ -1,0 +1,176 @@
+"""A captured program as plain data, which can be sent between processes, hashed, run and printed."""
+
+import functools
+import importlib
+import keyword
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from burnish.problem.candidate import digest
+from burnish.problem.tensors import Meta
+from burnish.torch_private import OpOverload, named_arguments, writes_arguments
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that names an earlier value."""
+
+    name: str
+
+
+def map_refs(argument: Any, function: Callable[[Ref], Any]) -> Any:
+    if isinstance(argument, Ref):
+        return function(argument)
+    if isinstance(argument, (list, tuple)):
+        items = [map_refs(item, function) for item in argument]
+        return items if isinstance(argument, list) else tuple(items)
+    if isinstance(argument, dict):
+        return {key: map_refs(item, function) for key, item in argument.items()}
+    return argument
+
+
+def names_in(argument: Any) -> list[str]:
+    """The values that an argument names, in order, once each."""
+    found: dict[str, None] = {}
+    map_refs(argument, lambda ref: found.setdefault(ref.name))
+    return list(found)
+
+
+@functools.cache
+def resolve(target: str) -> Any:
+    """The function behind a name such as `torch.ops.aten.add.Tensor` or `operator.mul`."""
+    module, *path = target.split(".")
+    return functools.reduce(getattr, path, importlib.import_module(module))
+
+
+@dataclass(frozen=True)
+class Node:
+    outputs: tuple[str, ...]
+    target: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    unpacks: bool = False  # whether it returns a sequence, one item for each output
+    module: str = field(default="", repr=False)  # the path of the submodule that ran it
+    line: str = field(default="", repr=False)  # where the user wrote it, as file:line
+
+    @property
+    def op(self) -> str:
+        """`add` for `torch.ops.aten.add.Tensor`. Operators from elsewhere keep their full name."""
+        return self.target.split(".")[3] if self.target.startswith("torch.ops.aten.") else self.target
+
+    @functools.cached_property
+    def reads(self) -> list[str]:
+        return names_in((self.args, dict(self.kwargs)))
+
+    @property
+    def overload(self) -> OpOverload | None:
+        """None for Python's own operators, and for custom ones that this process has not registered."""
+        function = resolve(self.target) if self.target.startswith(("torch.ops.aten.", "torch.ops.prims.")) else None
+        return function if isinstance(function, OpOverload) else None
+
+    @property
+    def named(self) -> dict[str, Any]:
+        assert self.overload is not None
+        return named_arguments(self.overload, self.args, dict(self.kwargs))
+
+    @property
+    def writes(self) -> str | None:
+        """The value that it changes in place."""
+        return self.args[0].name if self.overload is not None and writes_arguments(self.overload) else None
+
+    @property
+    def is_random(self) -> bool:
+        if self.overload is None or torch.Tag.nondeterministic_seeded not in self.overload.tags:
+            return False
+        named = self.named
+        return named.get("train") is not False and named.get("dropout_p", named.get("dropout")) != 0
+
+    @property
+    def is_view(self) -> bool:
+        return self.overload is not None and (self.overload.is_view or self.op == "_unsafe_view")
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it may be moved, repeated or dropped."""
+        return self.overload is not None and bool(self.outputs) and not self.writes and not self.is_random
+
+    def renamed(self, names: Mapping[str, str]) -> "Node":
+        args, kwargs = rename((self.args, dict(self.kwargs)), names)
+        return replace(self, outputs=tuple(names.get(name, name) for name in self.outputs), args=args, kwargs=kwargs)
+
+
+def rename(argument: Any, names: Mapping[str, str]) -> Any:
+    return map_refs(argument, lambda ref: Ref(names.get(ref.name, ref.name)))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Calls in order. Writes to inputs and buffers are in-place calls; everything else is functional."""
+
+    inputs: tuple[str, ...]
+    weights: Mapping[str, str]  # frozen tensors: the name here, and the key under which a candidate is given it
+    state: Mapping[str, str]  # likewise, for buffers that the program writes to
+    nodes: tuple[Node, ...]
+    outputs: tuple[Any, ...]
+    metas: Mapping[str, Meta] = field(default_factory=dict)  # of tensors whose shape does not depend on values
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self)
+
+    @property
+    def written(self) -> set[str]:
+        return {node.writes for node in self.nodes if node.writes}
+
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    def readers(self) -> dict[str, list[Node | None]]:
+        """The nodes that read each value. None stands for the caller."""
+        found: dict[str, list[Node | None]] = {name: [None] for name in names_in(self.outputs)}
+        for node in self.nodes:
+            for name in node.reads:
+                found.setdefault(name, []).append(node)
+        return found
+
+    def names(self) -> Iterator[str]:
+        yield from (*self.inputs, *self.weights, *self.state)
+        for node in self.nodes:
+            yield from node.outputs
+
+    def pruned(self) -> "Graph":
+        """Without the calls and weights that no output or write depends on."""
+        needed, kept = set(names_in(self.outputs)), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs) or not (node.is_pure or node.target.startswith("operator.")):
+                needed.update(node.reads)
+                kept.append(node)
+        weights = {name: key for name, key in self.weights.items() if name in needed}
+        return replace(self, nodes=tuple(reversed(kept)), weights=weights)
+
+
+class Names:
+    """Hands out identifiers that are unique, and safe to use in generated Python."""
+
+    RESERVED = frozenset(
+        "aten conform device float inputs math operator packed prepare range run state tl torch triton weights".split()
+    )
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = {*taken, *self.RESERVED}
+        self.counts: dict[str, int] = {}
+
+    def fresh(self, hint: str) -> str:
+        stem = re.sub(r"[\W_]+", "_", hint, flags=re.ASCII).strip("_")
+        if not stem or stem[0].isdigit():
+            stem = f"t{stem}"
+        name = stem
+        while name in self.taken or keyword.iskeyword(name):
+            self.counts[stem] = self.counts.get(stem, 0) + 1
+            name = f"{stem}_{self.counts[stem]}"
+        self.taken.add(name)
+        return name

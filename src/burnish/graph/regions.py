@@ -1,0 +1,178 @@
+"""Cutting a graph into regions, each of which is a problem of its own."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from burnish.graph.floor import CONTRACTIONS
+from burnish.graph.graph import Graph, Names, Node, Ref, names_in
+
+MAX_NODES = 96
+"""Compile time grows faster than a kernel does, so long chains are cut."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of a graph. Its own names depend only on its structure, so repeated layers give equal graphs."""
+
+    graph: Graph
+    outer: dict[str, str]  # the name in the whole graph of each input, weight and output
+    nodes: tuple[Node, ...]  # as they stand in the whole graph
+
+    @property
+    def reads(self) -> list[str]:
+        return [self.outer[name] for name in (*self.graph.inputs, *self.graph.weights)]
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(self.outer[name] for name in names_in(self.graph.outputs))
+
+    @property
+    def label(self) -> str:
+        ops = list(dict.fromkeys(node.op.strip("_") for node in self.nodes if not node.is_view))
+        return " + ".join(ops[:4]) + (" + …" if len(ops) > 4 else "")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A graph in running order: calls made once on the weights, then regions and plain calls."""
+
+    graph: Graph
+    prepared: tuple[Node, ...]
+    steps: tuple[Node | Region, ...]
+
+    @property
+    def regions(self) -> list[Region]:
+        return [step for step in self.steps if isinstance(step, Region)]
+
+
+def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
+    prepared = _constant_nodes(graph)
+    frozen = {*graph.weights, *(name for node in prepared for name in node.outputs)}
+    done = set(map(id, prepared))
+    groups = _group([node for node in graph.nodes if id(node) not in done], compilable)
+    readers = graph.readers()
+    steps: list[Node | Region] = []
+    for fused, nodes in groups:
+        if fused and not all(node.is_view for node in nodes):
+            steps.append(_region(graph, nodes, frozen, readers))
+        else:
+            steps += nodes
+    needed, kept = set(names_in(graph.outputs)), []
+    for step in reversed(steps):  # views that regions have copied into themselves may have no reader left
+        if isinstance(step, Region) or not step.is_view or needed.intersection(step.outputs):
+            needed.update(step.reads)
+            kept.append(step)
+    return Layout(graph, tuple(prepared), tuple(reversed(kept)))
+
+
+def _constant_nodes(graph: Graph) -> list[Node]:
+    """Calls that depend on frozen weights alone, except those that would make them take much more memory."""
+    known, found = set(graph.weights), []
+    visible = _aliases_of_outputs(graph)
+    for node in graph.nodes:
+        if not (node.is_pure and node.reads and known.issuperset(node.reads)) or visible.intersection(node.outputs):
+            continue
+        if all(name in graph.metas for name in (*node.reads, *node.outputs)):
+            read, made = (sum(graph.metas[name].nbytes for name in names) for names in (node.reads, node.outputs))
+            expands = any(graph.metas[name].overlaps for name in node.outputs) or made > max(read, 2**16)
+            if not expands or node.op in CONTRACTIONS:
+                known.update(node.outputs)
+                found.append(node)
+    return found
+
+
+def _aliases_of_outputs(graph: Graph) -> set[str]:
+    """What the caller may write to, and so must be made anew on each call."""
+    visible = set(names_in(graph.outputs))
+    for node in reversed(graph.nodes):
+        if node.is_view and visible.intersection(node.outputs):
+            visible.update(node.reads)
+    return visible
+
+
+def _group(nodes: list[Node], compilable: Callable[[Node], bool]) -> list[tuple[bool, list[Node]]]:
+    """Each contraction takes the work that follows from it. Other work waits, and joins whatever first reads it."""
+    groups: list[tuple[bool, list[Node]]] = []
+    home: dict[str, int] = {}  # the group of each placed value
+    waiting: dict[str, Node] = {}
+    order = {id(node): place for place, node in enumerate(nodes)}
+    last_write = -1
+
+    def pending(wanted: list[str]) -> list[Node]:
+        found: dict[int, Node] = {}
+        while wanted:
+            node = waiting.get(wanted.pop())
+            if node is not None and id(node) not in found:
+                found[id(node)] = node
+                wanted += node.reads
+        return sorted(found.values(), key=lambda node: order[id(node)])
+
+    def place(members: list[Node], index: int) -> None:
+        groups[index][1].extend(members)
+        for node in members:
+            if not node.is_view:  # a view costs nothing, so each reader takes its own
+                home.update(dict.fromkeys(node.outputs, index))
+                for name in node.outputs:
+                    waiting.pop(name, None)
+
+    def start(members: list[Node], fused: bool) -> None:
+        groups.append((fused, []))
+        place(members, len(groups) - 1)
+
+    def flush(wanted: list[str]) -> None:
+        """Compute these values, with their views as PyTorch's own."""
+        work = [name for node in pending(list(wanted)) if not node.is_view for name in node.outputs]
+        if work:
+            start(pending(work), True)
+        start(pending(list(wanted)), False)
+
+    for node in nodes:
+        if node.writes:  # whatever reads the old value goes first
+            flush([name for name, reader in waiting.items() if not reader.is_view] + node.reads)
+            start([node], compilable(node))
+            last_write = len(groups) - 1
+            continue
+        if not compilable(node):
+            flush(node.reads)
+            start([node], False)
+            continue
+        before = pending(list(node.reads))
+        latest = max((home.get(name, -1) for member in (*before, node) for name in member.reads), default=-1)
+        joinable = latest > last_write and groups[latest][0] and len(groups[latest][1]) < MAX_NODES
+        if node.op in CONTRACTIONS or (len(before) >= MAX_NODES and not node.is_view):
+            start([*before, node], True)
+        elif joinable and not node.is_view:
+            place([*before, node], latest)
+        else:
+            waiting.update(dict.fromkeys(node.outputs, node))
+    flush(list(waiting))
+    return [(fused, list({id(node): node for node in members}.values())) for fused, members in groups]
+
+
+def _region(graph: Graph, nodes: list[Node], frozen: set[str], readers: dict[str, list[Node | None]]) -> Region:
+    inside = set(map(id, nodes))
+    made = {name for node in nodes for name in node.outputs}
+
+    def escapes(name: str) -> bool:
+        return any(
+            reader is None or id(reader) not in inside or (reader.is_view and any(map(escapes, reader.outputs)))
+            for reader in readers.get(name, [])
+        )
+
+    results = [name for node in nodes if not node.is_view for name in node.outputs if escapes(name)]
+    reads = [name for name in dict.fromkeys(itertools.chain(*(node.reads for node in nodes))) if name not in made]
+    names, own = Names(), {}
+    for name in reads:
+        own[name] = names.fresh(graph.weights.get(name, "weight").split(".")[-1] if name in frozen else "x")
+    for node in nodes:
+        own.update((name, names.fresh(node.op)) for name in node.outputs)
+    inner = Graph(
+        inputs=tuple(own[name] for name in reads if name not in frozen),
+        weights={own[name]: own[name] for name in reads if name in frozen},
+        state={},
+        nodes=tuple(replace(node.renamed(own), module="", line="") for node in nodes),
+        outputs=tuple(Ref(own[name]) for name in results),
+        metas={new: graph.metas[old] for old, new in own.items() if old in graph.metas},
+    )
+    return Region(inner, {own[name]: name for name in (*reads, *results)}, tuple(nodes))

@@ -1,0 +1,150 @@
+"""Printing a graph as the Python of a candidate: PyTorch calls, and calls to its regions' own modules."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from burnish.graph.execute import last_reads
+from burnish.graph.graph import Graph, Node, Ref, names_in
+from burnish.graph.regions import Layout, Region, cut
+from burnish.problem.candidate import Candidate
+from burnish.runtime import binding
+
+
+def literal(value: Any, name: Callable[[str], str] = str, device: str | None = None) -> str:
+    """An argument as Python. The capture's own `device` becomes a variable, so that the code runs on any."""
+    if isinstance(value, Ref):
+        return name(value.name)
+    if isinstance(value, Graph):
+        return f"body_{value.digest[:8]}"
+    if isinstance(value, (list, tuple)):
+        items = ", ".join(literal(item, name, device) for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {literal(item, name, device)}" for key, item in value.items()) + "}"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, torch.device):
+        return "device" if value.type == device else f"torch.device({str(value)!r})"
+    return repr(value)
+
+
+def call_text(node: Node, name: Callable[[str], str] = str, device: str | None = None) -> str:
+    arguments = [literal(arg, name, device) for arg in node.args]
+    arguments += [f"{key}={literal(value, name, device)}" for key, value in node.kwargs.items()]
+    return f"{node.target.replace('torch.ops.aten.', 'aten.')}({', '.join(arguments)})"
+
+
+def assignment(names: Sequence[str], text: str, unpacks: bool) -> str:
+    if not names:
+        return text
+    return f"{', '.join(names)} = {text}" if len(names) > 1 or not unpacks else f"({names[0]},) = {text}"
+
+
+def function(header: str, body: Sequence[str]) -> str:
+    return "\n".join([f"def {header}:", *(f"    {line}" for line in body)])
+
+
+def returned_weights(names: Sequence[str]) -> str:
+    return "return {" + ", ".join(f'"{name}": {name}' for name in names) + "}"
+
+
+def as_pytorch(graph: Graph, name: str = "PyTorch calls", rewrites: tuple[str, ...] = ()) -> Candidate:
+    """The graph with no generated kernels in it."""
+    return plan(cut(graph, lambda node: False), {}, name, rewrites)
+
+
+def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: tuple[str, ...] = ()) -> Candidate:
+    """A candidate for the whole graph. `chosen` gives one for some of its regions, by their graphs' digests."""
+    graph = layout.graph
+    steps: list[Node | Region] = []
+    for step in layout.steps:
+        steps += step.nodes if isinstance(step, Region) and step.graph.digest not in chosen else [step]
+    used = dict.fromkeys(step.graph.digest for step in steps if isinstance(step, Region))
+    modules = {key: f"region_{number}" for number, key in enumerate(used)}
+    placed = [name for name in (*graph.inputs, *graph.weights, *graph.state) if name in graph.metas]
+    anchor = max(placed, key=lambda name: graph.metas[name].device != "cpu", default=None)
+    device = graph.metas[anchor].device if anchor else None
+
+    prepare = [f"{name} = weights[{key!r}]" for name, key in graph.weights.items()]
+    prepare += [_statement(node, device) for node in layout.prepared]
+    if any("device=device" in line for line in prepare):
+        prepare.insert(0, "device = max(weights.values(), key=lambda weight: weight.dim()).device")
+    frozen = [*graph.weights, *(name for node in layout.prepared for name in node.outputs)]
+    packed: list[str] = []
+    run: list[str] = []
+    temporary = {name for step in steps for name in step.outputs}
+    for step, dead in zip(steps, last_reads(steps, names_in(graph.outputs))):  # type: ignore[arg-type]
+        if isinstance(step, Region):
+            module, own = modules[step.graph.digest], f"packed_{len(packed)}"
+            weights = ", ".join(f'"{name}": {_conformed(step, name)}' for name in step.graph.weights)
+            prepare.append(f"{own} = {module}.prepare({{{weights}}})")
+            packed.append(own)
+            run += _region_call(step, module, own)
+        else:
+            run.append(_statement(step, device))
+        if step is not steps[-1] and (freed := [name for name in dead if name in temporary]):
+            run.append(f"del {', '.join(freed)}")
+    run.append(f"return {literal(graph.outputs)}")
+
+    read = {*names_in(graph.outputs), *(name for step in steps if isinstance(step, Node) for name in step.reads)}
+    needs_device = any("device=device" in line for line in run)
+    packed += [name for name in frozen if name in read or (needs_device and name == anchor)]
+    opening = [assignment(graph.inputs, "inputs", True)] if graph.inputs else []
+    opening += [f"{name} = state[{key!r}]" for name, key in graph.state.items()]
+    opening += [f'{name} = packed["{name}"]' for name in packed]
+    opening += [f"device = {anchor}.device"] if needs_device else []
+    definitions = [
+        *([inspect.getsource(binding.conform).rstrip()] if modules else []),
+        *_subgraphs(graph, device),
+        function("prepare(weights)", [*prepare, returned_weights(packed)]),
+        function("run(packed, state, inputs)", opening + run),
+    ]
+    text = "\n\n\n".join(definitions)
+    imports = [f"import {module}" for module in ("math", "operator") if f"= {module}." in text] + ["import torch"]
+    imports += ["", f"from . import {', '.join(modules.values())}"] if modules else []
+    header = '"""The whole model: `prepare` runs once on the weights, and `run` on each call."""'
+    source = "\n".join([header, "", *imports, "", "aten = torch.ops.aten", "", "", text, ""])
+    files = {module: chosen[key].source for key, module in modules.items()}
+    knobs = {module: chosen[key].knobs for key, module in modules.items()}
+    return Candidate(name=name, source=source, modules=files, knobs=knobs, rewrites=rewrites)
+
+
+def _statement(node: Node, device: str | None) -> str:
+    return assignment(node.outputs, call_text(node, device=device), node.unpacks)
+
+
+def _conformed(region: Region, name: str) -> str:
+    return f"conform({region.outer[name]}, {region.graph.metas[name].strides})"
+
+
+def _region_call(region: Region, module: str, packed: str) -> list[str]:
+    graph = region.graph
+    where = next((node.module for node in region.nodes if node.module), "")
+    lines = [f"# {region.label}" + (f", in {where!a}" if where else "")]
+    inputs = {name: _conformed(region, name) for name in graph.inputs}
+    for name in graph.written:
+        lines.append(f"written = {inputs[name]}")
+        inputs[name] = "written"
+    lines.append(assignment(region.outputs, f"{module}.run({packed}, {{}}, [{', '.join(inputs.values())}])", True))
+    for name in graph.written:
+        lines += [f"if written is not {region.outer[name]}:", f"    {region.outer[name]}.copy_(written)"]
+    return lines
+
+
+def _subgraphs(graph: Graph, device: str | None) -> list[str]:
+    """The bodies of conditionals and loops, innermost first."""
+
+    def within(argument: Any) -> list[Graph]:
+        if isinstance(argument, tuple):
+            return [inner for item in argument for inner in within(item)]
+        return [argument] if isinstance(argument, Graph) else []
+
+    definitions = []
+    for inner in within(tuple(node.args for node in graph.nodes)):
+        body = [*(_statement(node, None) for node in inner.nodes), f"return {literal(inner.outputs)}"]
+        definitions += [*_subgraphs(inner, device), function(f"{literal(inner)}({', '.join(inner.inputs)})", body)]
+    return definitions

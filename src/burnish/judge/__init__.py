@@ -1,0 +1,1 @@
+"""Workers, checks and timing. Only the judge makes a verdict."""

@@ -1,0 +1,122 @@
+"""The accuracy rule: how far a floating-point result may lie from the oracle's. `docs/accuracy.md` gives the reasons."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+OVERALL = 2.0
+"""Times the reference's own error."""
+PER_ROW = 4.0
+"""The same within one row, where fewer elements make both errors noisier."""
+ROUNDINGS = 4 * torch.finfo(torch.float32).eps
+NARROWEST_ROW = 64
+"""Shorter rows are joined to their neighbours."""
+NOISY = 100
+"""When fewer elements than this carry the error, one draw cannot tell equal accuracy from worse."""
+GROSS = 32.0
+"""An excess that chance does not explain."""
+_CHUNK = 2**24
+
+
+@dataclass(frozen=True)
+class Comparison:
+    excess: float  # the error over what is allowed, overall or in the worst row: above 1 fails
+    error: float  # relative to the oracle's norm
+    reference_error: float
+    support: float  # roughly how many elements carry the error
+    void: bool  # whether zeros would have passed
+    detail: str
+
+
+def compare(
+    got: torch.Tensor,
+    reference: torch.Tensor,
+    exact: Sequence[torch.Tensor],
+    *,
+    slack: float = ROUNDINGS,
+    any_non_finite: bool = False,
+) -> Comparison:
+    """Judge `got`. Each row counts against the nearest of `exact`, which differ only where a near-tie was pinned.
+
+    With `any_non_finite`, NaN may stand for an infinity, as it does once a sum has been reordered.
+    """
+    width, shape = _row_width(got), got.shape
+    flat = [(torch.view_as_real(t) if t.is_complex() else t).reshape(-1) for t in (got, reference, *exact)]
+    step = max(1, _CHUNK // width) * width
+    parts = []
+    for start in range(0, len(flat[0]), step):
+        ours, theirs, *truths = (_rows(tensor[start : start + step], width) for tensor in flat)
+        ignored = None
+        if not bool((ours.sum() + theirs.sum() + truths[0].sum()).isfinite()):
+            ignored, broken = _non_finite(ours, theirs, truths[0], any_non_finite)
+            if broken.any():
+                at = int(broken.flatten().to(torch.uint8).argmax())
+                values = f"{ours.flatten()[at]:.6g} where the reference has {theirs.flatten()[at]:.6g}"
+                return Comparison(math.inf, math.inf, 0.0, 1.0, False, f"{values}, at {_place(start + at, shape)}")
+        errors = torch.stack([_norms(ours - truth, ignored) for truth in truths]).amin(0)
+        parts.append(torch.stack([errors, _norms(theirs - truths[0], ignored), _norms(truths[0], ignored)]))
+    if not parts:
+        return Comparison(0.0, 0.0, 0.0, math.inf, True, "")
+
+    error, reference_error, size = torch.cat(parts, dim=2)  # each [2-norm or largest element, row]
+    underflow = torch.finfo(got.dtype).tiny
+    total, reference_total, norm = (float(torch.linalg.vector_norm(t[0])) for t in (error, reference_error, size))
+    allowed = OVERALL * reference_total + slack * norm + underflow * math.sqrt(got.numel())
+    # A row may be as bad, for its size, as the reference's worst; or as bad outright as its typical one.
+    worst_share = (reference_error / size).nan_to_num(0.0, 0.0).amax(1, keepdim=True).clamp(max=0.05)
+    typical = reference_error.median(1, keepdim=True).values
+    allowed_rows = PER_ROW * torch.maximum(torch.maximum(reference_error, worst_share * size), typical)
+    row_excess = (error / (allowed_rows + 2 * slack * size + underflow * math.sqrt(width))).amax(0)
+    row = int(row_excess.argmax())
+    at = row * width + int((flat[0][row * width :][:width] - flat[2][row * width :][:width]).abs().nan_to_num().argmax())
+    sample = f"at {_place(at, shape)} it has {float(flat[0][at]):.7g} for {float(flat[2][at]):.7g}"
+    scale = norm or 1.0
+    if total / allowed >= float(row_excess[row]):
+        detail = f"the error is {total / scale:.2e} and the reference's is {reference_total / scale:.2e}; {sample}"
+    else:
+        detail = f"one row's error is {float(row_excess[row]):.3g} times what is allowed; {sample}"
+    support = (total / float(error[1].max())) ** 2 if total else math.inf
+    excess = max(total / allowed, float(row_excess[row]))
+    return Comparison(excess, total / scale, reference_total / scale, support, norm <= allowed, detail)
+
+
+def passes_when_pooled(draws: Sequence[Comparison]) -> bool:
+    """The rule over several noisy draws. Each counts equally, so that no single lucky reference decides."""
+    shares = [1 - 1 / (1 + (OVERALL * draw.excess) ** 2) for draw in draws]
+    return max(draw.excess for draw in draws) < GROSS and sum(shares) / len(shares) <= 1 - 1 / (1 + OVERALL**2)
+
+
+def _row_width(tensor: torch.Tensor) -> int:
+    last = max(tensor.shape[-1], 1) if tensor.dim() > 1 else 1
+    return last * math.ceil(NARROWEST_ROW / last)
+
+
+def _rows(flat: torch.Tensor, width: int) -> torch.Tensor:
+    wide = flat.double()
+    return (torch.nn.functional.pad(wide, (0, -len(flat) % width)) if len(flat) % width else wide).view(-1, width)
+
+
+def _norms(rows: torch.Tensor, ignored: torch.Tensor | None) -> torch.Tensor:
+    rows = rows if ignored is None else rows.masked_fill(ignored, 0)
+    return torch.stack([torch.linalg.vector_norm(rows, order, dim=1) for order in (2, math.inf)]).nan_to_num(math.inf)
+
+
+def _non_finite(
+    ours: torch.Tensor, theirs: torch.Tensor, truth: torch.Tensor, any_non_finite: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The elements that have no error to measure, and those among them that are wrong."""
+
+    def alike(other: torch.Tensor) -> torch.Tensor:
+        loosely = other.isnan() | (other.isinf() & any_non_finite)
+        return (ours == other) | (loosely & ~ours.isfinite())
+
+    ignored = ~(ours.isfinite() & theirs.isfinite() & truth.isfinite())
+    near_oracle = truth.isfinite() & ((ours - truth).abs() <= 0.02 * truth.abs() + 1e-30)
+    near_reference = theirs.isfinite() & ours.isfinite()
+    return ignored, ignored & ~(alike(theirs) | alike(truth) | near_oracle | near_reference)
+
+
+def _place(flat_index: int, shape: torch.Size) -> list[int]:
+    return [flat_index // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]

@@ -1,0 +1,16 @@
+"""The PyTorch paths that a result is measured against."""
+
+from typing import Any
+
+EAGER = "eager"
+COMPILE = "torch.compile"
+
+INDUCTOR_OPTIONS: dict[str, dict[str, Any]] = {
+    COMPILE: {},
+    "coordinate descent": {"coordinate_descent_tuning": True, "freezing": True},
+    "max-autotune": {"max_autotune": True, "coordinate_descent_tuning": True, "freezing": True},
+}
+
+CANDIDATES = (EAGER, COMPILE)
+"""Those that `optimize` tries, and may itself return."""
+ALL = (EAGER, *INDUCTOR_OPTIONS)

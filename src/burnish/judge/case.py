@@ -1,0 +1,242 @@
+"""Trying a candidate against a reference, inside a worker."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from burnish.graph.execute import bind
+from burnish.graph.graph import Graph, Node, Ref
+from burnish.judge import accuracy, domains, draws, oracle
+from burnish.judge.accuracy import Comparison
+from burnish.judge.draws import Trial
+from burnish.judge.verdict import Verdict
+from burnish.problem.problem import Domain
+from burnish.problem.tensors import Meta
+from burnish.torch_private import is_out_of_memory
+
+Call = Callable[[list[torch.Tensor]], Sequence[Any]]
+Runner = Callable[[Mapping[str, torch.Tensor]], Call]
+"""Takes weights and state by key, and returns a function from input tensors to flat outputs."""
+
+POOLED_DRAWS = 16
+"""The most that are drawn when one cannot decide."""
+
+
+class Wrong(Exception):
+    """A result that no rounding explains."""
+
+
+@dataclass
+class Draw:
+    trial: Trial
+    seed: int
+    tensors: dict[str, torch.Tensor]
+    inputs: list[torch.Tensor]
+    reference: dict[str, Any] = field(default_factory=dict)  # results by label
+    exact: list[dict[str, Any]] = field(default_factory=list)  # empty where there is no oracle
+    basis: str = ""
+
+
+class Case:
+    """A reference with its example values. The whole problem is one, and so is each region."""
+
+    def __init__(
+        self,
+        graph: Graph | None,
+        reference: Runner,
+        tensors: Mapping[str, torch.Tensor],
+        state: Sequence[str],
+        inputs: Sequence[torch.Tensor],
+        overrides: Mapping[str, Domain],
+    ) -> None:
+        self.graph, self.reference = graph, reference
+        self.tensors, self.state, self.inputs = dict(tensors), list(state), list(inputs)
+        self.input_names = list(graph.inputs) if graph else [f"input {place}" for place in range(len(inputs))]
+        self.written = graph.written if graph else set(self.input_names)
+        self.domains = domains.infer(graph, self.tensors | dict(zip(self.input_names, inputs)), overrides)
+        self._example: Draw | None = None
+
+    def check(self, runner: Runner, trials: Sequence[Trial], reordered: bool = False) -> Verdict:
+        """`reordered` says that the candidate changes the order of sums, which can turn an infinity into NaN."""
+        passed, first, basis = [], None, ""
+        for trial in trials:
+            try:
+                found, basis = self._try(runner, trial, reordered)
+            except Wrong as wrong:
+                return Verdict(outcome="wrong", reason=f"on {trial.name} inputs, {wrong}")
+            first = first or max(found, key=lambda comparison: comparison.error, default=None)
+            if not all(comparison.void for comparison in found):
+                passed.append(trial.name)
+        unverifiable = not passed and len(trials) > 1
+        return Verdict(
+            outcome="unverifiable" if unverifiable else "accepted",
+            reason="zeros would have passed every trial" if unverifiable else "",
+            error=first.error if first else None,
+            reference_error=first.reference_error if first else None,
+            basis=basis,
+            trials=tuple(passed),
+        )
+
+    def timed_call(self, runner: Runner) -> Callable[[], Any]:
+        """A call on the example values, with its own copy of whatever it writes to."""
+        call = runner(self._with_own_state(self.tensors))
+        inputs = [draws.duplicate(t) if name in self.written else t for name, t in zip(self.input_names, self.inputs)]
+        return lambda: call(inputs)
+
+    def _try(self, runner: Runner, trial: Trial, reordered: bool) -> tuple[list[Comparison], str]:
+        """Draw until the trial is decided. Raises `Wrong` if it is decided against the candidate."""
+        history: dict[str, list[Comparison]] = {}
+        for count in range(1, POOLED_DRAWS + 1):
+            draw = self._draw(trial if count == 1 or trial.shape else draws.SIGNED, count)
+            results = self._run(runner, draw)
+            found = {label: self._compare(label, got, draw, reordered) for label, got in results.items()}
+            for label, comparison in found.items():
+                history.setdefault(label, []).append(comparison)
+            small = any(isinstance(got, torch.Tensor) and got.numel() < 8 for got in results.values())
+            failing = [label for label, past in history.items() if not accuracy.passes_when_pooled(past)]
+            if not failing and (count >= 3 or not small or trial.shape is None):
+                break
+            for label in failing:
+                worst = max(history[label], key=lambda comparison: comparison.excess)
+                decided = worst.excess >= accuracy.GROSS or history[label][0].support >= accuracy.NOISY
+                if decided or count == POOLED_DRAWS:
+                    raise Wrong(f"{label}: {worst.detail}")
+        return [past[0] for past in history.values()], draw.basis
+
+    def _draw(self, trial: Trial, count: int) -> Draw:
+        if trial.shape is None and self._example:
+            return self._example
+        seed = 1000 * draws.TRIALS.index(trial) + count
+        torch.manual_seed(seed)
+        for_weights = draws.SIGNED if trial.shape else trial
+        tensors = {key: draws.draw(tensor, self.domains[key], for_weights) for key, tensor in self.tensors.items()}
+        inputs = [draws.draw(tensor, self.domains[name], trial) for name, tensor in zip(self.input_names, self.inputs)]
+        draw = Draw(trial, seed, tensors, inputs)
+        draw.reference = self._run(self.reference, draw)
+        self._consult_oracle(draw)
+        if trial.shape is None:
+            self._example = draw
+        return draw
+
+    def _with_own_state(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {**tensors, **{key: draws.duplicate(tensors[key]) for key in self.state}}
+
+    def _run(self, runner: Runner, draw: Draw) -> dict[str, Any]:
+        """Everything that a call leaves behind, by label."""
+        tensors, inputs = self._with_own_state(draw.tensors), [draws.duplicate(tensor) for tensor in draw.inputs]
+        call = runner(tensors)
+        torch.manual_seed(draw.seed)
+        outputs = call(inputs)
+        if draw.reference and len(outputs) != (wanted := sum(label.startswith("output") for label in draw.reference)):
+            raise Wrong(f"it returns {len(outputs)} values, and the reference returns {wanted}")
+        written = {key: tensors[key] for key in self.state}
+        for name, before, after in zip(self.input_names, draw.inputs, inputs):
+            if name in self.written:
+                written[name] = after
+            elif before.layout == torch.strided and not bool(((before == after) | (before != before)).all()):
+                raise Wrong(f"it changes the input {name}, which the reference leaves alone")
+        return _labelled(outputs, written)
+
+    def _values(self, draw: Draw) -> dict[str, Any]:
+        assert self.graph is not None
+        torch.manual_seed(draw.seed)
+        values = bind(self.graph, draw.tensors, draw.inputs)
+        return values | {name: draws.duplicate(values[name]) for name in self.graph.written if name in values}
+
+    def _consult_oracle(self, draw: Draw) -> None:
+        weaker = "the reference itself, at its dtype's tolerance"
+        if self.graph is None:
+            draw.basis = f"{weaker}: the model cannot be captured"
+            return
+        pins = oracle.reference_choices(self.graph, self._values(draw)) if oracle.steering_choices(self.graph) else {}
+        try:
+            for pinned in (pins, {}) if pins else ({},):
+                truth = oracle.Oracle(self.graph, pinned)
+                outputs, written = truth.run(self._values(draw))
+                draw.exact.append(_labelled(outputs, {self.graph.state.get(k, k): v for k, v in written.items()}))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            draw.exact, draw.basis = [], f"{weaker}: fp64 does not fit in memory"
+            return
+        draw.basis = "the graph in fp64" + (f", except {', '.join(sorted(truth.unpromoted))}" if truth.unpromoted else "")
+
+    def _compare(self, label: str, got: Any, draw: Draw, reordered: bool) -> Comparison:
+        reference = draw.reference[label]
+        if not isinstance(reference, torch.Tensor):
+            if isinstance(got, torch.Tensor) or got != reference:
+                raise Wrong(f"{label} is {got!r}, and the reference's is {reference!r}")
+            return Comparison(0.0, 0.0, 0.0, math.inf, True, "")
+        if not isinstance(got, torch.Tensor) or _kind(got) != _kind(reference):
+            raise Wrong(f"{label} is {_kind(got)}, and the reference's is {_kind(reference)}")
+        exact = [results[label] for results in draw.exact]
+        if reference.layout != torch.strided:
+            got, reference, *exact = (tensor.to_dense() for tensor in (got, reference, *exact))
+        if not (reference.is_floating_point() or reference.is_complex()):
+            return self._compare_discrete(label, got, reference, exact, draw)
+        lenient = reordered and draw.trial.plants_specials
+        if exact:
+            return accuracy.compare(got, reference, exact, any_non_finite=lenient)
+        tolerance = 4 * max(torch.finfo(reference.dtype).eps, 2**-12)  # a convolution may use TF32
+        return accuracy.compare(got, reference, [reference], slack=tolerance, any_non_finite=lenient)
+
+    def _compare_discrete(
+        self, label: str, got: torch.Tensor, reference: torch.Tensor, exact: list[torch.Tensor], draw: Draw
+    ) -> Comparison:
+        differs = got != reference
+        for truth in exact:
+            differs &= got != truth
+        if count := int(differs.sum()):
+            at = differs.nonzero()[0].tolist()
+            sample = f"at {at} it has {got[tuple(at)].item()} for {reference[tuple(at)].item()}"
+            choice = self._choice_behind(label) if exact else None
+            if choice is not None:
+                if not self._only_near_ties(choice, got, exact[-1], draw):
+                    raise Wrong(f"{label}: {count} indices differ, and not all are near-ties; {sample}")
+            else:  # a threshold may fall on either side of a rounding about as often as it does for the reference
+                flips = int((reference != exact[-1]).sum()) if exact else 0
+                rounds = self.graph is None or any(meta.dtype.is_floating_point for meta in self.graph.metas.values())
+                if count > (accuracy.OVERALL * flips + 1e-5 * got.numel()) * rounds:
+                    raise Wrong(f"{label}: {count} values differ; {sample}")
+        return Comparison(0.0, 0.0, 0.0, math.inf, not bool(reference.any()), "")
+
+    def _choice_behind(self, label: str) -> Node | None:
+        assert self.graph is not None
+        output = self.graph.outputs[int(label.split()[1])] if label.startswith("output") else None
+        node = self.graph.producers().get(output.name) if isinstance(output, Ref) else None
+        return node if node is not None and oracle.is_choice(node) else None
+
+    def _only_near_ties(self, choice: Node, got: torch.Tensor, best: torch.Tensor, draw: Draw) -> bool:
+        """Whether each index scores as well as the oracle's, within the error of the reference's own scores."""
+        assert self.graph is not None
+        scores_meta, dim = self.graph.metas[choice.args[0].name], choice.named["dim"]
+        if not bool(((got >= 0) & (got < (scores_meta.numel if dim is None else scores_meta.shape[dim]))).all()):
+            return False
+        if dim is not None and got.dim() == len(scores_meta.shape) and bool((got.sort(dim).values.diff(dim=dim) == 0).any()):
+            return False
+        seen: list[torch.Tensor] = []
+
+        def watch(node: Node, scores: torch.Tensor) -> None:
+            if node is choice:
+                seen.extend(oracle.chosen_scores(node, scores, indices).double() for indices in (got, best))
+
+        oracle.Oracle(self.graph, watch=watch).run(self._values(draw))
+        oracle.reference_choices(self.graph, self._values(draw), watch)
+        ours, top, rounded_ours, rounded_top = seen
+        noise = torch.maximum((rounded_ours - ours).abs(), (rounded_top - top).abs()).nan_to_num(0.0, 0.0)
+        allowed = 2 * accuracy.PER_ROW * torch.maximum(noise, noise.median()) + accuracy.ROUNDINGS * top.abs()
+        return bool(((ours == top) | ((ours - top).abs() <= allowed) | (ours.isnan() & top.isnan())).all())
+
+
+def _labelled(outputs: Sequence[Any], written: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    labelled = {f"output {place}": value for place, value in enumerate(outputs)}
+    return labelled | {f"the new value of {name}": tensor for name, tensor in written.items()}
+
+
+def _kind(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"a {type(value).__name__}"
+    return f"{Meta.dense(tuple(value.shape), value.dtype)} on {value.device}"

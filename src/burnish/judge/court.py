@@ -1,0 +1,215 @@
+"""The worker's side of the judge: it holds the problem on the device, and runs what it is sent."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish import torch_private
+from burnish.device import ceilings
+from burnish.device.cards import Card
+from burnish.device.lock import exclusive
+from burnish.errors import describe
+from burnish.graph.capture import NotCapturable, capture
+from burnish.graph.execute import bind, observed, values_of
+from burnish.graph.graph import Graph
+from burnish.graph.regions import Region
+from burnish.judge import baselines, draws, runners, timing
+from burnish.judge.case import Case, Runner
+from burnish.judge.verdict import Timing, Verdict
+from burnish.judge.zygote import clock_stopped
+from burnish.problem.candidate import Candidate
+from burnish.problem.problem import Problem, blamed_on
+from burnish.runtime import binding
+from burnish.runtime.module import Kernels, interface_of
+
+Contender = Candidate | str
+"""A candidate, or the name of a baseline."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A region, and the graph whose run supplies its activations."""
+
+    graph: Graph
+    region: Region
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the search needs to know of a problem."""
+
+    graph: Graph | None
+    obstacle: str  # why there is no graph
+    interface: dict[str, Any]  # see `runtime.module.Kernels`
+    constants: dict[str, torch.Tensor]
+    tf32: tuple[bool, bool]  # whether fp32 matrix products, and fp32 convolutions, may use TF32
+    files: tuple[str, ...]
+
+
+class Court:
+    def __init__(self, problem: Problem, card: Card | None, lock: Path) -> None:
+        self.device, self.lock = problem.settings.device, lock
+        self.holding = False
+        torch.set_grad_enabled(False)
+        torch.backends.cudnn.benchmark = True
+        if self.device != "cpu":
+            torch.cuda.set_device(self.device)
+            torch.cuda.synchronize()  # starting CUDA is slow, and disturbs nobody
+        with self.alone():
+            self.instance = instance = problem.load()
+            own = {key: tensor.detach() for key, tensor in binding.named_tensors(instance.model).items()}
+            buffers = [key for key, _ in instance.model.named_buffers()]
+            with blamed_on(f"{problem.name}: the model's forward pass", next(iter(instance.files), None)):
+                results: list[Any] = []
+                trial = runners.of_model(instance, buffers, lambda inputs: results.append(instance.call(inputs)))
+                trial({key: own[key].clone() for key in buffers})([draws.duplicate(t) for t in instance.inputs])
+                self._synchronize()
+            interface = interface_of(instance.model, instance.args, instance.kwargs, results.pop())
+
+        try:
+            captured = capture(instance)
+            graph, self.constants, obstacle = captured.graph, captured.constants, ""
+        except NotCapturable as error:
+            graph, self.constants, obstacle = None, {}, str(error)
+        self.state = list(graph.state.values()) if graph else buffers
+        keys = [*graph.weights.values(), *self.state] if graph else own
+        self.tensors = {key: (self.constants | own)[key] for key in keys}
+        self.compiled: dict[str, Any] = {baselines.EAGER: instance.model}
+        self.regions: dict[str, Case] = {}
+        with self.alone():
+            if graph is not None:
+                try:
+                    graph = self.observe(graph)
+                except Exception as error:
+                    graph, obstacle = None, f"the captured graph fails with {describe(error)}"
+            overrides = {**problem.settings.domains, **dict.fromkeys(self.constants, "fixed")}
+            eager = self._runner(None, baselines.EAGER)
+            self.whole = Case(graph, eager, self.tensors, self.state, instance.inputs, overrides)  # type: ignore[arg-type]
+
+        tf32 = (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)
+        interface |= {
+            "weights": list(graph.weights.values()) if graph else [],
+            "state": self.state,
+            "written": [place for place, name in enumerate(graph.inputs) if name in graph.written] if graph else [],
+            "device": "cuda" if card else "cpu",
+            "card": card.name if card else "the CPU",
+            "capability": list(card.capability) if card else None,
+            "tf32": tf32[0],
+        }
+        constants = {key: value.cpu() for key, value in self.constants.items()}
+        self.found = Survey(graph, obstacle, interface, constants, tf32, instance.files)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Have the GPU to ourselves, and leave its memory to others afterwards."""
+        if self.device == "cpu" or self.holding:
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            with clock_stopped():
+                stack.enter_context(exclusive(self.lock))
+            self.holding = True
+            try:
+                yield
+            finally:
+                self.holding = False
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+
+    def _synchronize(self) -> None:
+        if self.device != "cpu":
+            torch.cuda.synchronize()
+
+    def _values(self, graph: Graph) -> dict[str, Any]:
+        values = bind(graph, self.tensors, self.instance.inputs)
+        return values | {name: draws.duplicate(values[name]) for name in graph.written if name in values}
+
+    def _case(self, scope: Scope | None) -> Case:
+        if scope is None:
+            return self.whole
+        inner = scope.region.graph
+        if inner.digest not in self.regions:
+            recorded = values_of(scope.graph, self._values(scope.graph), scope.region.reads)
+            values = {
+                name: binding.conform(value, inner.metas[name].strides)
+                for name, value in zip((*inner.inputs, *inner.weights), recorded)
+            }
+            # A region sees too little of the program to tell what a value means, where the whole problem can.
+            keys = {name: scope.graph.weights.get(outer, outer) for name, outer in scope.region.outer.items()}
+            known = {name: self.whole.domains[keys[name]] for name in values if keys[name] in self.whole.domains}
+            weights = {name: values[name] for name in inner.weights}
+            case = Case(inner, runners.of_graph(inner), weights, [], [values[name] for name in inner.inputs], known)
+            self.regions = {inner.digest: case}  # one at a time, for the sake of memory
+        return self.regions[inner.digest]
+
+    def _runner(self, scope: Scope | None, contender: Contender) -> Runner:
+        if isinstance(contender, str):
+            self.compile_baseline(contender)
+            forward = functools.partial(self.instance.call, model=self.compiled[contender])
+            return runners.of_model(self.instance, self.state, forward)
+        if scope is not None:
+            return runners.of_region_candidate(contender)
+        return runners.of_plan(self.instance, self.state, Kernels(contender.load(), self.found.interface, self.constants))
+
+    def survey(self) -> Survey:
+        return self.found
+
+    def observe(self, graph: Graph) -> Graph:
+        with self.alone():
+            return observed(graph, self._values(graph))
+
+    def ceilings(self) -> ceilings.Ceilings:
+        with self.alone():
+            return ceilings.measure(self.device)
+
+    def compile_baseline(self, name: str) -> None:
+        """Most of this is the CPU's work, so the GPU is held only while Inductor times kernels."""
+        if name in self.compiled:
+            return
+        options = baselines.INDUCTOR_OPTIONS[name]
+        model = torch.compile(self.instance.model, dynamic=False, options=options or None)
+        runner = runners.of_model(self.instance, self.state, functools.partial(self.instance.call, model=model))
+        with torch_private.inductor_options(options), torch_private.autotuning_inside(self.alone):
+            self.whole.timed_call(runner)()
+        self.compiled[name] = model
+
+    def check(self, scope: Scope | None, contender: Contender, thorough: bool, timed: bool) -> Verdict:
+        """Every trial, or only the example; then, if it passed, a quick timing."""
+        runner = self._runner(scope, contender)
+        with self.alone():
+            case = self._case(scope)
+            reordered = isinstance(contender, Candidate) and bool(contender.rewrites)
+            verdict = case.check(runner, draws.TRIALS if thorough else [draws.EXAMPLE], reordered)
+            if not (timed and verdict.accepted):
+                return verdict
+            (quick,) = timing.race([case.timed_call(runner)], self.device, 0.008, both_ways=False)
+            return verdict.model_copy(update={"timing": quick})
+
+    def race(self, scope: Scope | None, contenders: Sequence[Contender], seconds: float) -> list[Timing]:
+        chosen = [self._runner(scope, contender) for contender in contenders]
+        with self.alone():
+            calls = [self._case(scope).timed_call(runner) for runner in chosen]
+            return timing.race(calls, self.device, seconds, both_ways=scope is None)
+
+    def kernel_times(self, scope: Scope | None, contender: Contender) -> dict[str, float]:
+        runner = self._runner(scope, contender)
+        with self.alone():
+            return timing.kernel_times(self._case(scope).timed_call(runner))
+
+
+_court: Court | None = None
+
+
+def convene(problem: Problem, card: Card | None, lock: Path) -> None:
+    global _court
+    _court = Court(problem, card, lock)
+
+
+def hear(method: Callable[..., Any], *args: Any) -> Any:
+    """Call a method of this worker's `Court`."""
+    return method(_court, *args)

@@ -1,0 +1,64 @@
+"""Which values each input and weight may take, from its example and from what is done with it."""
+
+import difflib
+from collections.abc import Mapping
+
+import torch
+
+from burnish.errors import BurnishError
+from burnish.graph.graph import Graph, Ref
+from burnish.problem.problem import Domain
+
+# The arguments, by position, that an operator needs to be above zero.
+_NEEDS_POSITIVE = {
+    "log": (0,), "log2": (0,), "log10": (0,), "log1p": (0,), "sqrt": (0,), "rsqrt": (0,), "reciprocal": (0,),
+    "div": (1,), "remainder": (1,), "fmod": (1,), "floor_divide": (1,), "xlogy": (1,), "kl_div": (1,), "lgamma": (0,),
+    "multinomial": (0,), "poisson": (0,),
+    "_native_batch_norm_legit_no_training": (4,), "_native_batch_norm_legit_functional": (4,), "instance_norm": (4,),
+}  # fmt: skip
+_NEEDS_UNIT = ("binary_cross_entropy", "bernoulli", "logit", "acos", "asin", "atanh", "erfinv")
+_KEEPS_SIGN = ("add", "mul", "div", "sum", "mean", "cumsum", "clone", "_to_copy", "cat", "index", "repeat", "matmul")
+
+
+def infer(graph: Graph | None, examples: Mapping[str, torch.Tensor], overrides: Mapping[str, Domain]) -> dict[str, Domain]:
+    """A domain for each example, which is named as the graph names an input or keys a weight."""
+    for name in overrides.keys() - examples.keys():
+        close = difflib.get_close_matches(name, examples, 3, 0.0)
+        raise BurnishError(f"There is no input or weight {name} to give a domain. The nearest: {', '.join(close)}.")
+    needs = _needs(graph) if graph else dict.fromkeys(examples, "positive")
+    return {name: overrides.get(name) or _domain(example, needs.get(name)) for name, example in examples.items()}
+
+
+def _needs(graph: Graph) -> dict[str, str]:
+    needs: dict[str, str] = {}
+    for node in reversed(graph.nodes):
+        if node.op in _NEEDS_UNIT:
+            needs.update(dict.fromkeys(node.reads, "unit"))
+        places = _NEEDS_POSITIVE.get(node.op, ())
+        if node.op == "pow" and not (isinstance(node.args[1], (int, float)) and node.args[1] % 1 == 0 <= node.args[1]):
+            places = (0,)
+        for place in places:
+            if isinstance(node.args[place], Ref):
+                needs.setdefault(node.args[place].name, "positive")
+        if node.is_view or node.op in _KEEPS_SIGN:
+            for need in (needs[name] for name in node.outputs if name in needs):
+                needs.update((name, need) for name in node.reads if name not in needs)
+    keys = {**graph.weights, **graph.state}
+    return {keys.get(name, name): need for name, need in needs.items()}
+
+
+def _domain(example: torch.Tensor, need: str | None) -> Domain:
+    if example.numel() == 0 or example.layout != torch.strided or example.is_complex():
+        return "fixed"
+    if not example.is_floating_point():
+        ordered = example.dim() == 1 and bool((example[1:] >= example[:-1]).all())  # offsets or positions
+        return "fixed" if ordered else "discrete"
+    if example.dtype.itemsize == 1:
+        return "discrete"
+    low, high = (float(bound) for bound in example.aminmax())
+    additive_mask = not -1e4 < low <= high < float("inf") and high in (0, float("inf"))
+    if additive_mask or ((low, high) == (0, 1) and bool(((example == 0) | (example == 1)).all())):
+        return "discrete"
+    if need == "unit" and low >= 0 and high <= 1:
+        return "unit"
+    return "positive" if need and low >= 0 else "real"

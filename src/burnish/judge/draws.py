@@ -1,0 +1,73 @@
+"""The values that candidates are tried on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from burnish.problem.problem import Domain
+
+
+def _heavy_tailed(noise: torch.Tensor) -> torch.Tensor:
+    return noise.cauchy_().clamp_(-300, 300)
+
+
+def _with_specials(noise: torch.Tensor) -> torch.Tensor:
+    places = torch.randint(noise.numel(), (3,)).tolist()
+    for place, value in zip(places, (math.nan, math.inf, -math.inf)):
+        noise.view(-1)[place] = value
+    return noise
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    shape: Callable[[torch.Tensor], torch.Tensor] | None  # applied to standard normal inputs; None keeps the example
+    plants_specials: bool = False
+
+
+EXAMPLE = Trial("example", None)
+SIGNED = Trial("signed", lambda noise: noise)
+TRIALS = (
+    EXAMPLE,
+    SIGNED,
+    Trial("shifted", lambda noise: noise.add_(3)),
+    Trial("small", lambda noise: noise.mul_(1e-3)),
+    Trial("large", lambda noise: noise.mul_(12)),
+    Trial("heavy-tailed", _heavy_tailed),
+    Trial("NaN and infinity", _with_specials, plants_specials=True),
+)
+
+
+def draw(example: torch.Tensor, domain: Domain, trial: Trial) -> torch.Tensor:
+    """New values in the example's layout and at its scale, from PyTorch's global generator."""
+    if trial.shape is None or domain == "fixed" or (domain == "discrete" and example.dim() == 0):
+        return example
+    if domain == "discrete":  # whole rows change places, which keeps every index in range and every mask row valid
+        values = example[torch.randperm(len(example), device=example.device)]
+    else:
+        noise = torch.randn(example.shape, device=example.device, dtype=torch.promote_types(example.dtype, torch.float32))
+        if domain == "unit":
+            values = noise.sigmoid_()
+        elif domain == "positive":
+            values = noise.mul_(0.5).exp_().mul_(_scale(example))
+        else:
+            values = trial.shape(noise).mul_(_scale(example))
+    return like(example).copy_(values)
+
+
+def like(example: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+
+
+def duplicate(example: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, which `clone` keeps only for dense tensors."""
+    return like(example).copy_(example) if example.layout == torch.strided else example.clone()
+
+
+def _scale(example: torch.Tensor) -> float:
+    """The root mean square. Zeros, such as a fresh bias, get a scale of their own so that they hide no term."""
+    wide = torch.promote_types(example.dtype, torch.float32)
+    scale = float(torch.linalg.vector_norm(example, dtype=wide)) / example.numel() ** 0.5
+    return scale if 0 < scale < math.inf else 0.3

@@ -1,0 +1,106 @@
+"""The judge, as the rest of Burnish sees it. Whatever a candidate does to its worker, a verdict comes back."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from burnish.device.cards import Card
+from burnish.device.ceilings import Ceilings
+from burnish.errors import BurnishError
+from burnish.graph.graph import Graph
+from burnish.judge import court
+from burnish.judge.court import Contender, Court, Scope, Survey
+from burnish.judge.verdict import Timing, Verdict
+from burnish.judge.workers import Nursery, Worker, WorkerFailure
+from burnish.problem.problem import Problem
+
+LOADING_SECONDS = 900.0
+TRIAL_SECONDS = 60.0
+CHECK_SECONDS = 300.0
+
+
+class Judge:
+    def __init__(self, problem: Problem, card: Card | None, nursery: Nursery, home: Path) -> None:
+        """`card` is the one that candidates are meant for, and `home` holds the lock on the problem's device."""
+        self.problem, self.card, self.nursery = problem, card, nursery
+        index = problem.settings.device.partition(":")[2] or "0"
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self.lock = home / f"gpu-{visible.split(',')[int(index)].replace('/', '-') if visible else index}.lock"
+        self.worker: Worker | None = None
+        self.waited = 0.0  # seconds spent queueing for the GPU
+
+    def _ask(self, method: Callable[..., Any], *args: Any, seconds: float) -> Any:
+        if self.worker is None or not self.worker.alive:
+            self.worker = self.nursery.spawn()
+            try:
+                self._call(court.convene, self.problem, self.card, self.lock, seconds=LOADING_SECONDS)
+            except WorkerFailure as failure:
+                self.close()
+                memory = " The system may have killed it for lack of memory." * ("no message" in str(failure))
+                raise BurnishError(f"{self.problem.name} could not be run: {failure}.{memory}") from failure
+            except BurnishError:
+                self.close()
+                raise
+        try:
+            return self._call(court.hear, method, *args, seconds=seconds)
+        except WorkerFailure as failure:
+            if "CUDA" in str(failure) or "AcceleratorError" in str(failure):  # a fault spoils the whole context
+                self.close()
+            raise
+
+    def _call(self, function: Callable[..., Any], *args: Any, seconds: float) -> Any:
+        assert self.worker is not None
+        try:
+            return self.worker.call(function, *args, seconds=seconds)
+        finally:
+            self.waited, self.worker.waited = self.waited + self.worker.waited, 0.0
+
+    def survey(self) -> Survey:
+        return self._ask(Court.survey, seconds=CHECK_SECONDS)
+
+    def observe(self, graph: Graph) -> Graph:
+        """The graph with the layouts of a real run."""
+        return self._ask(Court.observe, graph, seconds=CHECK_SECONDS)
+
+    def ceilings(self) -> Ceilings:
+        return self._ask(Court.ceilings, seconds=CHECK_SECONDS)
+
+    def compile_baseline(self, name: str, seconds: float) -> Verdict | None:
+        """Why the baseline cannot be had, if it cannot."""
+        try:
+            self._ask(Court.compile_baseline, name, seconds=seconds)
+        except WorkerFailure as failure:
+            return Verdict(outcome=failure.outcome, reason=str(failure))
+        return None
+
+    def try_out(self, scope: Scope | None, contender: Contender, seconds: float = TRIAL_SECONDS) -> Verdict:
+        """A check on the example values, and a quick timing: enough to rank candidates, not to accept one."""
+        return self._verdict(scope, contender, False, True, seconds=seconds)
+
+    def check(self, scope: Scope | None, contender: Contender, seconds: float = CHECK_SECONDS) -> Verdict:
+        """The whole accuracy rule. A scope of None is the whole problem."""
+        return self._verdict(scope, contender, True, False, seconds=seconds)
+
+    def _verdict(self, *args: Any, seconds: float) -> Verdict:
+        try:
+            return self._ask(Court.check, *args, seconds=seconds)
+        except WorkerFailure as failure:
+            return Verdict(outcome=failure.outcome, reason=str(failure))
+
+    def race(self, scope: Scope | None, contenders: Sequence[Contender], seconds: float) -> list[Timing]:
+        """Time contenders that have already run, interleaved, for about `seconds`."""
+        return self._ask(Court.race, scope, contenders, seconds, seconds=CHECK_SECONDS)
+
+    def kernel_times(self, scope: Scope | None, contender: Contender) -> dict[str, float]:
+        return self._ask(Court.kernel_times, scope, contender, seconds=CHECK_SECONDS)
+
+    def close(self) -> None:
+        if self.worker is not None:
+            self.worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

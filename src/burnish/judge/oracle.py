@@ -1,0 +1,142 @@
+"""The oracle: the captured graph in fp64, with everything that depends on a dtype or on chance pinned."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from burnish.graph.execute import call, execute
+from burnish.graph.graph import Graph, Node, Ref
+from burnish.torch_private import is_out_of_memory, pytree
+
+_PROMOTED = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+_CHOICES = ("topk", "sort", "argsort", "argmax", "argmin", "max.dim", "min.dim", "kthvalue", "median.dim")
+
+Watcher = Callable[[Node, torch.Tensor], None]
+"""Sees the scores that each discrete choice is made on."""
+
+
+def promote(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(_PROMOTED.get(value.dtype, value.dtype))
+    return _PROMOTED.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+def is_choice(node: Node) -> bool:
+    """Whether its last output holds indices chosen by comparing the values in its first argument."""
+    return node.op in _CHOICES or node.target.removeprefix("torch.ops.aten.") in _CHOICES
+
+
+def chosen_scores(node: Node, scores: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    dim = node.named["dim"]
+    if dim is None or scores.dim() == 0:
+        return scores.flatten()[indices]
+    kept = indices if indices.dim() == scores.dim() else indices.unsqueeze(dim)
+    return scores.gather(dim, kept).reshape(indices.shape)
+
+
+def steering_choices(graph: Graph) -> list[Node]:
+    """Choices, such as a router's, whose indices go on to shape other results."""
+    readers = graph.readers()
+    return [node for node in graph.nodes if is_choice(node) and any(readers.get(node.outputs[-1], ()))]
+
+
+def reference_choices(graph: Graph, values: Mapping[str, Any], watch: Watcher | None = None) -> dict[str, torch.Tensor]:
+    """The indices that the steering choices make in the model's own precision."""
+    steering = {node.outputs[-1] for node in steering_choices(graph)}
+    made = {}
+
+    def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = call(node, args, kwargs)
+        if is_choice(node):
+            if watch:
+                watch(node, args[0])
+            if node.outputs[-1] in steering:
+                made[node.outputs[-1]] = result[-1] if node.unpacks else result
+        return result
+
+    execute(graph, values, step)
+    return made
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@dataclass
+class Oracle:
+    graph: Graph
+    pins: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    watch: Watcher | None = None
+    unpromoted: set[str] = field(default_factory=set)  # operators that turned out to have no fp64 form
+
+    def run(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
+        """The outputs, and the final value of each tensor that is written to. `values` stay as they are.
+
+        Each call's arguments are promoted only for that call, so the weights never exist in fp64 all at once.
+        """
+        written = {name: promote(values[name]).clone() for name in self.graph.written if name in values}
+        with _default_dtype(torch.float64):
+            return list(execute(self.graph, {**values, **written}, self._step)), written
+
+    def _step(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.op == "native_dropout" and node.is_random:
+            kept = self._as_written(node, args, kwargs)[1]
+            return promote(args[0]) * kept * (1 / (1 - args[1]) if args[1] < 1 else 0), kept
+        if node.is_random or node.target.endswith("view.dtype"):
+            return self._as_written(node, args, kwargs)
+        if node.is_view:
+            return call(node, args, kwargs)
+        wide_args, wide_kwargs = pytree.tree_map(promote, self._with_constants(node, args, kwargs))
+        if is_choice(node):
+            if self.watch:
+                self.watch(node, wide_args[0])
+            if (indices := self.pins.get(node.outputs[-1])) is not None:
+                return (chosen_scores(node, wide_args[0], indices), indices) if node.unpacks else indices
+        try:
+            return call(node, wide_args, wide_kwargs)
+        except Exception as error:
+            if is_out_of_memory(error) or node.writes:
+                raise
+            self.unpromoted.add(node.op.removeprefix("torch.ops."))
+            return self._as_written(node, args, kwargs)
+
+    def _as_written(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def restore(written: Any, value: Any) -> Any:
+            if isinstance(written, (list, tuple)):
+                return [restore(*pair) for pair in zip(written, value)]
+            meta = self.graph.metas.get(written.name) if isinstance(written, Ref) else None
+            return value.to(meta.dtype) if meta else value
+
+        kwargs = {key: restore(node.kwargs[key], value) for key, value in kwargs.items()}
+        with _default_dtype(torch.float32):
+            return call(node, tuple(restore(node.args, args)), kwargs)
+
+    def _with_constants(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The arguments, with the defaults that follow from the original dtype spelled out."""
+        meta = self.graph.metas.get(node.outputs[0]) if node.outputs else None
+        if meta is None or meta.dtype not in _PROMOTED:
+            return args, kwargs
+        if node.op == "rms_norm" and node.named["eps"] is None:
+            return args[:3], {**kwargs, "eps": torch.finfo(torch.float32).eps}  # 16-bit inputs are computed in fp32
+        if node.op == "nan_to_num":
+            limit, named = torch.finfo(meta.dtype).max, node.named
+            high, low = (named[key] if named[key] is not None else sign * limit for key, sign in _INFINITIES)
+            return (args[0], named["nan"], high, low), {}
+        return args, kwargs
+
+
+_INFINITIES = (("posinf", 1), ("neginf", -1))

@@ -1,0 +1,87 @@
+"""Ways to run a model, a graph or a candidate on given weights."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from burnish.graph.execute import bind, execute
+from burnish.graph.graph import Graph
+from burnish.judge.case import Call, Runner
+from burnish.problem.candidate import Candidate
+from burnish.problem.problem import Instance
+from burnish.runtime import binding
+from burnish.runtime.module import Kernels, accelerate
+from burnish.torch_private import pytree
+
+
+def of_graph(graph: Graph) -> Runner:
+    return lambda tensors: lambda inputs: execute(graph, bind(graph, tensors, inputs))
+
+
+def of_region_candidate(candidate: Candidate) -> Runner:
+    plan = candidate.load()
+
+    def runner(tensors: Mapping[str, torch.Tensor]) -> Call:
+        packed = plan.prepare(dict(tensors))
+        return lambda inputs: plan.run(packed, {}, inputs)
+
+    return runner
+
+
+def of_model(instance: Instance, state: Sequence[str], forward: Callable[[list[torch.Tensor]], Any]) -> Runner:
+    """`forward` uses the model's own tensors, so for each call they are pointed at the given values."""
+    own = binding.named_tensors(instance.model)
+
+    def runner(tensors: Mapping[str, torch.Tensor]) -> Call:
+        swaps = [(own[key], new) for key, new in tensors.items() if key in own and new.data_ptr() != own[key].data_ptr()]
+
+        def call(inputs: list[torch.Tensor]) -> Sequence[Any]:
+            before = [tensor.data for tensor, _ in swaps]
+            for tensor, new in swaps:
+                tensor.data = new
+            try:
+                return pytree.tree_leaves(forward(inputs))
+            finally:
+                for key in state:
+                    _undo_reassignment(instance.model, key, own[key])
+                for (tensor, _), old in zip(swaps, before):
+                    tensor.data = old
+
+        return call
+
+    return runner
+
+
+def _undo_reassignment(model: torch.nn.Module, key: str, tensor: torch.Tensor) -> None:
+    """`self.count = self.count + 1` is a write to the buffer, as far as anyone can tell afterwards."""
+    path, _, name = key.rpartition(".")
+    owner = model.get_submodule(path)
+    if (now := getattr(owner, name)) is not tensor:
+        tensor.data.copy_(now)
+        setattr(owner, name, tensor)
+
+
+def of_plan(instance: Instance, state: Sequence[str], kernels: Kernels) -> Runner:
+    """A plan for the whole model, behind the same guards and at the same cost as users will call it."""
+
+    def runner(tensors: Mapping[str, torch.Tensor]) -> Call:
+        fast = accelerate(copy.copy(instance.model), kernels)
+        accelerator: Any = vars(fast)["_accelerator"]
+
+        def forward(inputs: list[torch.Tensor]) -> Any:
+            args, kwargs = instance.arguments(inputs)
+            if accelerator.output_spec is None:  # this call only shows how the results are nested
+                spare_args, spare_kwargs = instance.arguments([tensor.clone() for tensor in inputs])
+                spare = copy.deepcopy(instance.model) if state else instance.model
+                with torch.random.fork_rng():
+                    accelerator.output_spec = pytree.tree_structure(spare(*spare_args, **spare_kwargs))
+            result = fast(*args, **kwargs)
+            if accelerator.fallbacks:
+                raise RuntimeError(f"the call fell back to the original, which tests nothing: {accelerator.reason}")
+            return result
+
+        return of_model(instance, state, forward)(tensors)
+
+    return runner

@@ -1,0 +1,1 @@
+"""The task, its accuracy contract and its candidates."""

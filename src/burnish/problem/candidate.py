@@ -1,0 +1,59 @@
+"""A candidate: Python source and its knobs, whoever wrote it."""
+
+import functools
+import hashlib
+import linecache
+import sys
+import types
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+class Candidate(BaseModel):
+    """Source that defines two functions.
+
+    `prepare(weights)` takes the frozen weights by name and returns whatever `run` wants of them. It never sees inputs.
+    `run(packed, state, inputs)` takes that result, the buffers that the model writes to, and the input tensors. It
+    returns the outputs as a flat tuple.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    source: str
+    modules: dict[str, str] = {}  # sibling files, which `source` imports with `from . import NAME`
+    knobs: dict[str, Any] = {}
+    rewrites: tuple[str, ...] = ()  # the algebraic identities that it relies on
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self.source, sorted(self.modules.items()))
+
+    @property
+    def uses_triton(self) -> bool:
+        return any("import triton" in source for source in (self.source, *self.modules.values()))
+
+    def load(self) -> types.ModuleType:
+        """Import the source into this process."""
+        name = f"burnish_candidate_{self.digest}"
+        if f"{name}.plan" not in sys.modules:
+            package = sys.modules[name] = types.ModuleType(name)
+            package.__path__ = []
+            for part, source in (self.modules | {"plan": self.source}).items():
+                setattr(package, part, _execute(name, part, source))
+        return sys.modules[f"{name}.plan"]
+
+
+def _execute(package: str, name: str, source: str) -> types.ModuleType:
+    module = types.ModuleType(f"{package}.{name}")
+    module.__package__, module.__file__ = package, f"{package}/{name}.py"
+    # Triton reads a kernel's text back through `inspect`, which looks here before it looks on disk.
+    linecache.cache[module.__file__] = (len(source), None, source.splitlines(keepends=True), module.__file__)
+    exec(compile(source, module.__file__, "exec"), vars(module))
+    sys.modules[module.__name__] = module
+    return module

@@ -1,0 +1,116 @@
+"""A problem: a model, example inputs, and the settings under which it is judged."""
+
+import abc
+import contextlib
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from burnish.errors import BurnishError, describe
+from burnish.problem.tensors import Meta
+from burnish.runtime import binding
+from burnish.torch_private import is_out_of_memory, pytree
+
+Precision = Literal["default", "tf32", "bf16"]
+Domain = Literal["real", "positive", "unit", "discrete", "fixed"]
+"""What values a tensor may take: any; above zero; in (0, 1); the example's, reordered; only the example's."""
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
+DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    device: str = "cpu"
+    dtype: torch.dtype | None = None
+    eval: bool = False
+    precision: Precision = "default"
+    tf32_convolutions: bool = True  # PyTorch's default
+    domains: Mapping[str, Domain] = field(default_factory=dict)
+
+
+@dataclass
+class Instance:
+    """A problem brought to life on its device."""
+
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    settings: Settings
+    files: tuple[str, ...] = ()  # the Python files that it was read from
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        return binding.tensors_in((self.args, self.kwargs))
+
+    def arguments(self, inputs: list[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The example call, with other tensors in place of its own."""
+        remaining = iter(inputs)
+        return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), (self.args, self.kwargs))
+
+    def call(self, inputs: list[torch.Tensor], model: Any = None) -> Any:
+        """Run the model, or a stand-in for it, at the problem's precision. Results keep the model's own dtype."""
+        args, kwargs = self.arguments(inputs)
+        model = self.model if model is None else model
+        if self.settings.precision != "bf16":
+            return model(*args, **kwargs)
+        with torch.autocast(torch.device(self.settings.device).type, torch.bfloat16, cache_enabled=False):
+            result = model(*args, **kwargs)
+        if any(tensor.dtype == torch.bfloat16 for tensor in (*inputs, *self.model.parameters())):
+            return result
+        return pytree.tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t, result)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem(abc.ABC):
+    """A recipe for an `Instance`, small enough to send to a worker. There is a subclass for each format."""
+
+    name: str
+    settings: Settings
+
+    @abc.abstractmethod
+    def read(self) -> Instance:
+        """The model and inputs as the user wrote them."""
+
+    def load(self) -> Instance:
+        """The model and inputs on the chosen device, in the chosen dtype and mode."""
+        settings = self.settings
+        torch.manual_seed(0)
+        torch.backends.cuda.matmul.allow_tf32 = settings.precision != "default"
+        torch.backends.cudnn.allow_tf32 = settings.tf32_convolutions
+        instance = self.read()
+
+        def place(tensor: torch.Tensor) -> torch.Tensor:
+            dtype = settings.dtype if tensor.is_floating_point() else None
+            tensor = tensor.detach().to(settings.device, dtype)
+            return tensor.contiguous() if tensor.layout == torch.strided and Meta.of(tensor).overlaps else tensor
+
+        with blamed_on(f"{self.name}: moving the model to {settings.device}"):
+            for tensor in binding.named_tensors(instance.model).values():
+                tensor.data = place(tensor)
+            for module in instance.model.modules():
+                if isinstance(module, nn.RNNBase):
+                    module.flatten_parameters()
+            instance.args, instance.kwargs = pytree.tree_map_only(torch.Tensor, place, (instance.args, instance.kwargs))
+        if settings.eval:
+            instance.model.eval()
+        return instance
+
+
+@contextlib.contextmanager
+def blamed_on(action: str, file: str | None = None) -> Iterator[None]:
+    """Report an exception from the user's code as bad input, with its line in `file`."""
+    try:
+        yield
+    except BurnishError:
+        raise
+    except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise BurnishError(f"{action} ran out of memory. Make it smaller, for example with --set.") from error
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise BurnishError(f"{action} raised{where}: {describe(error)}") from error

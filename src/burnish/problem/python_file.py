@@ -1,0 +1,111 @@
+"""Problem files: Python that defines `Model`, `get_inputs()` and, optionally, `get_init_inputs()`."""
+
+import ast
+import difflib
+import sys
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish.errors import BurnishError
+from burnish.problem.problem import Instance, Problem, blamed_on
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileProblem(Problem):
+    path: Path
+    overrides: Mapping[str, str] = field(default_factory=dict)
+
+    def parse(self) -> ast.Module:
+        """The file's syntax tree, with the overrides in place. Runs none of its code."""
+        tree = parse_file(self.path)
+        constants = constants_of(tree)
+        for name in self.overrides.keys() - constants:
+            close = difflib.get_close_matches(name, constants, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(sorted(constants)) or 'none'}."
+            raise BurnishError(f"--set {name}: {self.path} has no module constant of that name. {hint}")
+        body: list[ast.stmt] = []
+        for statement in tree.body:
+            body.append(statement)
+            for name in _assigned(statement) & self.overrides.keys():
+                again = ast.Assign([ast.Name(name, ast.Store())], _value(self.overrides[name]))
+                body.append(ast.fix_missing_locations(ast.copy_location(again, statement)))
+        return ast.Module(body, [])
+
+    def read(self) -> Instance:
+        tree, file = self.parse(), str(self.path.resolve())
+        module = sys.modules["burnish_problem"] = types.ModuleType("burnish_problem")
+        module.__file__ = file
+        sys.path.insert(0, str(Path(file).parent))
+        before = set(sys.modules)
+        with blamed_on(f"{self.path}: running the file", file):
+            exec(compile(tree, file, "exec"), vars(module))
+        for name in ("Model", "get_inputs"):
+            if not callable(getattr(module, name, None)):
+                raise BurnishError(f"{self.path} defines no {name}. A problem file defines Model and get_inputs().")
+        try:
+            with torch.device(self.settings.device):  # far quicker for large weights
+                model, inputs = self._build(module)
+        except BurnishError:
+            if self.settings.device == "cpu":
+                raise
+            model, inputs = self._build(module)  # code that needs its tensors on the CPU, for NumPy say
+        imported = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in sys.modules.keys() - before)
+        return Instance(model, *_as_call(inputs), self.settings, (file, *sorted(filter(None, imported))))
+
+    def _build(self, module: Any) -> tuple[nn.Module, Any]:
+        with blamed_on(f"{self.path}: building Model", module.__file__):
+            args, kwargs = _as_call(getattr(module, "get_init_inputs", tuple)())
+            model = module.Model(*args, **kwargs)
+        if not isinstance(model, nn.Module):
+            raise BurnishError(f"{self.path}: Model must be a torch.nn.Module, not {type(model).__name__}.")
+        with blamed_on(f"{self.path}: get_inputs()", module.__file__):
+            inputs = module.get_inputs()
+        if inputs is None:
+            raise BurnishError(f"{self.path}: get_inputs() returned nothing. It should return a list of inputs.")
+        return model, inputs
+
+
+def parse_file(path: Path) -> ast.Module:
+    try:
+        return ast.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise BurnishError(f"Cannot read {path}: {error.strerror}.") from error
+    except (SyntaxError, ValueError) as error:
+        line = f", line {error.lineno}" if getattr(error, "lineno", None) else ""  # type: ignore[union-attr]
+        raise BurnishError(f"{path}{line}: syntax error: {error.args[0]}.") from error
+
+
+def constants_of(tree: ast.Module) -> set[str]:
+    return {name for statement in tree.body for name in _assigned(statement)}
+
+
+def _assigned(statement: ast.AST) -> set[str]:
+    """The module-level names that a statement assigns."""
+    if isinstance(statement, ast.Name):
+        return {statement.id} if isinstance(statement.ctx, ast.Store) else set()
+    if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.comprehension)):
+        return set()
+    return {name for child in ast.iter_child_nodes(statement) for name in _assigned(child)}
+
+
+def _value(text: str) -> ast.expr:
+    """A Python expression, such as `(3, 5)` or `torch.float16`. A bare word, or anything else, is a string."""
+    try:
+        value = ast.parse(text.strip(), mode="eval").body
+    except SyntaxError:
+        return ast.Constant(text)
+    return ast.Constant(text) if isinstance(value, ast.Name) else value
+
+
+def _as_call(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(value, Mapping):
+        return (), dict(value)
+    if isinstance(value, (list, tuple)):
+        return tuple(value), {}
+    return (() if value is None else (value,)), {}

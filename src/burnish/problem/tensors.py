@@ -1,0 +1,54 @@
+"""A tensor's type, without its values."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+_SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
+
+
+@dataclass(frozen=True)
+class Meta:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: str = "cpu"
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Meta":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type)
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...], dtype: torch.dtype, device: str = "cpu") -> "Meta":
+        return cls(shape, tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))), dtype, device)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides)) if self.numel else 0
+
+    @property
+    def nbytes(self) -> int:
+        return min(self.numel, self.span) * self.dtype.itemsize
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether two elements may share an address, as after `expand` or `unfold`."""
+        reach = 1
+        for stride, size in sorted((stride, size) for size, stride in zip(self.shape, self.strides) if size > 1):
+            if stride < reach:
+                return True
+            reach += (size - 1) * stride
+        return False
+
+    def empty(self, device: str | torch.device = "meta") -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def __str__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.")
+        return f"{_SHORT.get(name, name)}{list(self.shape)}"

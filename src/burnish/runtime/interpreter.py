@@ -1,0 +1,50 @@
+"""Repairs to Triton's CPU interpreter, which holds bfloat16 as integers and mishandles it."""
+
+import functools
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def repair() -> None:
+    """Make bfloat16 casts, arithmetic and products exact, and let scalars bound loops under any NumPy."""
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def widen(value: Any) -> Any:
+        if value.dtype.scalar != tl.bfloat16:
+            return value
+        return handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def narrow(value: Any) -> Any:
+        rounded = torch.from_numpy(np.array(value.data, np.float32)).bfloat16()
+        return handle(rounded.view(torch.int16).numpy().view(np.uint16), tl.bfloat16)
+
+    def cast_impl(self: Any, value: Any, dtype: Any) -> Any:
+        return narrow(widen(value)) if dtype.scalar == tl.bfloat16 else cast(self, widen(value), dtype)
+
+    def binary_op(self: Any, left: Any, right: Any, op: Any) -> Any:
+        result = binary(self, widen(left), widen(right), op)
+        return narrow(result) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+
+    def create_dot(self: Any, left: Any, right: Any, *rest: Any) -> Any:
+        return dot(self, widen(left), widen(right), *rest)
+
+    def create_assert(self: Any, condition: Any, message: str) -> None:
+        if not condition.data.all():
+            raise IndexError(message)
+
+    def patch_lang_tensor(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    builder.cast_impl, builder.binary_op, builder.create_dot = cast_impl, binary_op, create_dot
+    builder.create_assert = create_assert
+    builder.get_bf16 = lambda self, value: narrow(handle(np.array([value], np.float32), tl.float32))
+    interpreter._patch_lang_tensor = patch_lang_tensor

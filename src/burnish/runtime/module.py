@@ -1,0 +1,210 @@
+"""The optimized module: the original's class and state, with a guarded fast path in front of `forward`."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import operator
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from . import binding, interpreter
+
+
+class FallbackWarning(UserWarning):
+    """A call went to the original model, because it lies outside what was verified."""
+
+
+@dataclass
+class Kernels:
+    """A verified plan, and the conditions under which it was verified."""
+
+    plan: Any  # a module with prepare(weights) and run(packed, state, inputs)
+    interface: Mapping[str, Any]
+    constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Kernels":
+        return self
+
+    def runs_on(self, device: torch.device) -> bool:
+        if self.interface["device"] == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+            interpreter.repair()
+            return True
+        if device.type != self.interface["device"]:
+            return False
+        return device.type != "cuda" or list(torch.cuda.get_device_capability(device)) == self.interface["capability"]
+
+
+class Accelerator:
+    """One module's packed weights, and the checks that decide whether a call may use them."""
+
+    def __init__(self, model: nn.Module, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self.names = binding.positional_names(model)
+        self.fallbacks, self.reason = 0, ""
+        saved = kernels.interface["outputs"]
+        self.output_spec = pytree.treespec_loads(saved) if saved else None
+        self.forget()
+
+    def forget(self) -> None:
+        self.watched: list[Any] = []
+        self.seen: list[Any] | None = None
+        self.tensors: list[torch.Tensor] = []
+        self.stamps: list[tuple[int, int]] = []
+        self.mismatch: str | None = None
+        self.packed: dict[torch.device, Any] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
+        twin = copy.copy(self)
+        twin.forget()
+        return twin
+
+    def refresh(self, model: nn.Module) -> None:
+        """Notice a changed attribute, hook or weight. Cheap when nothing has changed."""
+        members = self._members()
+        unchanged = self.seen is not None and len(members) == len(self.seen)
+        if unchanged and all(map(operator.is_, members, self.seen or ())) and self._stamps() == self.stamps:
+            return
+        self.forget()
+        interface = self.kernels.interface
+        self.mismatch = binding.difference(interface["model"], binding.fingerprint(model))
+        for module in model.modules():
+            held = [value for value in vars(module).values() if isinstance(value, (dict, list))]
+            self.watched += [vars(module).values(), *(v.values() if isinstance(v, dict) else v for v in held)]
+        self.seen = self._members()
+        if self.mismatch is None:
+            tensors = binding.named_tensors(model)
+            self.weights = {path: tensors[path].detach() for path in interface["weights"] if path in tensors}
+            self.state = {path: tensors[path] for path in interface["state"]}
+            self.tensors = [tensors[path] for path in self.weights]
+            self.stamps = self._stamps()
+
+    def _members(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self.watched))
+
+    def _stamps(self) -> list[tuple[int, int]]:
+        return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in self.tensors]
+
+    def objection(self, arguments: dict[str, Any], inputs: list[torch.Tensor]) -> str | None:
+        """Why this call must go to the original, if it must."""
+        interface = self.kernels.interface
+        if self.mismatch:
+            return self.mismatch
+        found = {name: binding.signature(value) for name, value in arguments.items()}
+        if found != interface["inputs"]:
+            return f"the inputs are {found}, but {interface['inputs']} were verified"
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            return "an input requires gradients, and only inference was verified"
+        device = self._device(inputs)
+        if not self.kernels.runs_on(device):
+            return f"the tensors are on {device}, but the kernels were made for {interface['card']}"
+        placed = itertools.chain(inputs, self.tensors[:1])
+        if any(tensor.device != device and tensor.dim() > 0 for tensor in placed):
+            return "the tensors are on several devices"
+        if torch.is_autocast_enabled(device.type):
+            return "autocast is on"
+        for place in interface["written"]:
+            storage = inputs[place].untyped_storage().data_ptr()
+            if sum(tensor.untyped_storage().data_ptr() == storage for tensor in inputs) > 1:
+                return "an input that the model writes to shares its memory with another"
+        return None
+
+    def _device(self, inputs: list[torch.Tensor]) -> torch.device:
+        tensors = [tensor for tensor in (*inputs, *self.tensors[:1]) if tensor.dim() > 0] or inputs
+        return tensors[0].device if tensors else torch.device(self.kernels.interface["device"])
+
+    def run(self, inputs: list[torch.Tensor]) -> Any:
+        device = self._device(inputs)
+        gpu = torch.cuda.device(device if device.type == "cuda" else -1)
+        with torch.no_grad(), gpu, _tf32_products() if self.kernels.interface["tf32"] else contextlib.nullcontext():
+            if device not in self.packed:
+                constants = {key: value.to(device) for key, value in self.kernels.constants.items()}
+                self.packed[device] = self.kernels.plan.prepare(self.weights | constants)
+            outputs = self.kernels.plan.run(self.packed[device], self.state, inputs)
+        assert self.output_spec is not None
+        return pytree.tree_unflatten(outputs, self.output_spec)
+
+    def fall_back(self, reason: str) -> None:
+        self.fallbacks, self.reason = self.fallbacks + 1, reason
+        if self.fallbacks == 1:
+            warnings.warn(f"Running the original model: {reason}.", FallbackWarning, stacklevel=5)
+
+
+@contextlib.contextmanager
+def _tf32_products() -> Iterator[None]:
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+@functools.cache
+def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
+    @functools.wraps(original.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        fast: Accelerator = self._accelerator
+        fast.refresh(self)
+        arguments = binding.by_name(fast.names, args, kwargs)
+        inputs = binding.tensors_in([arguments.get(name) for name in fast.kernels.interface["inputs"]])
+        if reason := fast.objection(arguments, inputs):
+            fast.fall_back(reason)
+        elif fast.output_spec is not None:
+            return fast.run(inputs)
+        result = original.forward(self, *args, **kwargs)
+        if not reason:  # a class of the user's own cannot be named in a file, so the first call shows it
+            fast.output_spec = pytree.tree_structure(result)
+        return result
+
+    def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._accelerator.forget()  # tensors made in inference mode keep no version to compare
+        return original.load_state_dict(self, *args, **kwargs)
+
+    def deepcopy(self: Any, memo: dict[int, Any]) -> nn.Module:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        """Pickled, it is the original model again: kernels travel as packages."""
+        return object.__new__, (original,), {k: v for k, v in vars(self).items() if k != "_accelerator"}
+
+    members = {
+        "forward": forward,
+        "load_state_dict": load_state_dict,
+        "__deepcopy__": deepcopy,
+        "__reduce_ex__": reduce,
+        "__module__": original.__module__,
+        "_original_class": original,
+    }
+    return type(original.__name__, (original,), members)
+
+
+def interface_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any) -> dict[str, Any]:
+    """The part of `Kernels.interface` that one example call shows."""
+    try:
+        outputs = pytree.treespec_dumps(pytree.tree_structure(result))
+    except (NotImplementedError, TypeError):
+        outputs = None
+    arguments = binding.by_name(binding.positional_names(model), args, kwargs)
+    inputs = {name: binding.signature(value) for name, value in arguments.items()}
+    return {"model": binding.fingerprint(model), "inputs": inputs, "outputs": outputs}
+
+
+def snapshot(model: Any, inplace: bool) -> nn.Module:
+    """The module that a result owns. A function's captured tensors stay the caller's."""
+    return binding.as_module(model) if inplace or not isinstance(model, nn.Module) else copy.deepcopy(model)
+
+
+def accelerate(model: nn.Module, kernels: Kernels) -> nn.Module:
+    """Put `kernels` in front of `model.forward`, in place."""
+    model.__class__ = _optimized_class(getattr(model, "_original_class", type(model)))
+    vars(model)["_accelerator"] = Accelerator(model, kernels)
+    return model

@@ -1,0 +1,91 @@
+"""Every use of PyTorch's private API, so that a new release breaks one file.
+
+The exception is `burnish.runtime`, which is copied into packages and so imports `_pytree` for itself.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "pytree"]
+
+
+def preload() -> None:
+    """Import what capture and `torch.compile` need, so that forked workers start at once."""
+    import torch._dynamo
+    import torch.export._trace  # noqa: F401
+
+
+def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, in the schema's order, with defaults filled in."""
+    return {
+        argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        for place, argument in enumerate(op._schema.arguments)
+    }
+
+
+def writes_arguments(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `op` through PyTorch's definition of it in simpler operators. `NotImplemented` if it has none."""
+    from torch._decomp import decomposition_table
+
+    if op in decomposition_table:
+        result = decomposition_table[op](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    return op.decompose(*args, **kwargs)
+
+
+def inductor_options(options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Set Inductor's options globally. Dynamo reads `freezing` from there, not from `torch.compile`'s arguments."""
+    from torch._inductor import config
+
+    return config.patch(options)
+
+
+@contextlib.contextmanager
+def autotuning_inside(guard: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Make Inductor enter `guard`, which must be re-entrant, whenever it times a kernel."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+
+    def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with guard():
+                return function(*args, **kwargs)
+
+        return call
+
+    owner: Any = AlgorithmSelectorCache
+    choices = owner.__dict__["benchmark_choices"]
+    owner.benchmark_choices = classmethod(guarded(choices.__func__))
+    vars(benchmarker)["benchmark_gpu"] = guarded(benchmarker.benchmark_gpu)
+    try:
+        yield
+    finally:
+        owner.benchmark_choices = choices
+        del vars(benchmarker)["benchmark_gpu"]
+
+
+def cpp_compiler() -> str | None:
+    """The C++ compiler that `torch.compile` would use on the CPU."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        return get_cpp_compiler()
+    except (RuntimeError, OSError):
+        return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error)
