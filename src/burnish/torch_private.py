@@ -34,15 +34,19 @@ def writes_arguments(op: OpOverload) -> bool:
     return op._schema.is_mutable
 
 
+def is_always_view(op: OpOverload) -> bool:
+    """Unlike composites such as `contiguous` and `to`, which may copy."""
+    return op.is_view and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `op` through PyTorch's definition of it in simpler operators. `NotImplemented` if it has none."""
     from torch._decomp import decomposition_table
 
-    if op in decomposition_table:
-        result = decomposition_table[op](*args, **kwargs)
-        if result is not NotImplemented:
-            return result
-    return op.decompose(*args, **kwargs)
+    result = op.decompose(*args, **kwargs)
+    if result is NotImplemented and op in decomposition_table:
+        return decomposition_table[op](*args, **kwargs)
+    return result
 
 
 def inductor_options(options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:

@@ -63,7 +63,9 @@ def card_of(device: str) -> Card | None:
     if device == "cpu":
         return None
     found = torch.cuda.get_device_properties(device)
-    return Card(found.name, (found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)
+    return Card(
+        found.name, (found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin
+    )
 
 
 def can_generate_for(card: Card | None) -> bool:

@@ -3,6 +3,7 @@
 import operator
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,28 +30,32 @@ class NotCapturable(Exception):
 class Captured:
     graph: Graph
     constants: dict[str, torch.Tensor]  # weights that are no attribute of the model, such as literals
+    nesting: str  # how the outputs are nested
 
 
 class _Call(nn.Module):
     """The model as a function of its input tensors alone, without the hooks that will run around the kernels."""
 
-    def __init__(self, instance: Instance) -> None:
+    def __init__(self, instance: Instance, note: Callable[[str], None]) -> None:
         super().__init__()
-        self.model = instance.model
+        self.model, self.note = instance.model, note
         self.instance = lambda: instance  # hidden from export, which would lift the example inputs
 
     def forward(self, *inputs: torch.Tensor) -> list[Any]:
-        return pytree.tree_leaves(self.instance().call(list(inputs), self.model.forward))
+        leaves, nesting = pytree.tree_flatten(self.instance().call(list(inputs), self.model.forward))
+        self.note(str(nesting))
+        return leaves
 
 
 def capture(instance: Instance) -> Captured:
     # Export takes one tensor passed twice for a single input.
     inputs = tuple(tensor.detach() for tensor in instance.inputs)
+    nestings: list[str] = []
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             # An empty table makes the graph functional and keeps operators such as attention whole.
-            program = torch.export.export(_Call(instance), inputs, strict=False).run_decompositions({})
+            program = torch.export.export(_Call(instance, nestings.append), inputs, strict=False).run_decompositions({})
     except Exception as error:
         raise NotCapturable(f"torch.export failed with {describe(error, 200)}") from error
 
@@ -65,6 +70,10 @@ def capture(instance: Instance) -> Captured:
             by_target[placeholder.name] = input_names[-1]
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR) and spec.target:
             key = spec.target.removeprefix("model.")
+            if key not in own:  # export has no name for a global or a closure
+                key = next(
+                    (path for path, tensor in own.items() if _is_same(tensor, program.constants[spec.target])), key
+                )
             by_target[spec.target] = reader.define(placeholder, key)
             if key not in own:
                 constant = constants[key] = program.constants[spec.target].detach()
@@ -84,11 +93,33 @@ def capture(instance: Instance) -> Captured:
             raise NotCapturable(f"the model has an output of kind {spec.kind.name}")
     written = {node.writes for node in reader.nodes}
     state = {name: weights.pop(name) for name in list(weights) if name in written}
-    if constants.keys() & state.values():
+    if any(key in constants or key.startswith("<") for key in state.values()):
         raise NotCapturable("the model writes to a tensor that is not one of its attributes")
     graph = Graph(tuple(input_names), weights, state, tuple(reader.nodes), tuple(outputs), reader.metas)
     graph = _write_in_place(graph).pruned()
-    return Captured(graph, {key: value for key, value in constants.items() if key in graph.weights.values()})
+    return Captured(
+        graph, {key: value for key, value in constants.items() if key in graph.weights.values()}, nestings[0]
+    )
+
+
+def ignores_mode(instance: Instance, graph: Graph) -> bool:
+    """Whether the graph is the same in training and in evaluation mode. Too slow to find out for a large one."""
+    if len(graph.nodes) > 100 or any("batch_norm" in node.op or "dropout" in node.op for node in graph.nodes):
+        return False
+    modules = list(instance.model.modules())
+    try:
+        for module in modules:
+            module.training = not module.training
+        return capture(instance).graph.digest == graph.digest
+    except NotCapturable:
+        return False
+    finally:
+        for module in modules:
+            module.training = not module.training
+
+
+def _is_same(first: torch.Tensor, second: Any) -> bool:
+    return first is second or (Meta.of(first) == Meta.of(second) and first.data_ptr() == second.data_ptr())
 
 
 class _Reader:

@@ -164,7 +164,9 @@ def _region(graph: Graph, nodes: list[Node], frozen: set[str], readers: dict[str
     reads = [name for name in dict.fromkeys(itertools.chain(*(node.reads for node in nodes))) if name not in made]
     names, own = Names(), {}
     for name in reads:
-        own[name] = names.fresh(graph.weights.get(name, "weight").split(".")[-1] if name in frozen else "x")
+        own[name] = names.fresh(
+            "x" if name not in frozen else "weight" if len(graph.metas[name].shape) > 1 else "vector"
+        )
     for node in nodes:
         own.update((name, names.fresh(node.op)) for name in node.outputs)
     inner = Graph(

@@ -91,7 +91,9 @@ def reorder_products(editor: Editor, node: Node) -> Ref | None:
     @functools.cache
     def best(first: int, last: int) -> tuple[int, int]:
         splits = range(first, last)
-        return min(((best(first, m)[0] + best(m + 1, last)[0] + cost(first, m, last), m) for m in splits), default=(0, 0))
+        return min(
+            ((best(first, m)[0] + best(m + 1, last)[0] + cost(first, m, last), m) for m in splits), default=(0, 0)
+        )
 
     def build(first: int, last: int) -> Ref:
         if first == last:

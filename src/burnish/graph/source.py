@@ -1,6 +1,7 @@
 """Printing a graph as the Python of a candidate: PyTorch calls, and calls to its regions' own modules."""
 
 import inspect
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from burnish.graph.graph import Graph, Node, Ref, names_in
 from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate
 from burnish.runtime import binding
+
+LINE_WIDTH = 120
 
 
 def literal(value: Any, name: Callable[[str], str] = str, device: str | None = None) -> str:
@@ -45,11 +48,29 @@ def assignment(names: Sequence[str], text: str, unpacks: bool) -> str:
 
 
 def function(header: str, body: Sequence[str]) -> str:
-    return "\n".join([f"def {header}:", *(f"    {line}" for line in body)])
+    return "\n".join([f"def {header}:", *(wrapped(f"    {line}") for line in body)])
 
 
-def returned_weights(names: Sequence[str]) -> str:
-    return "return {" + ", ".join(f'"{name}": {name}' for name in names) + "}"
+def wrapped(line: str) -> str:
+    """A long line, broken at the commas within its last brackets."""
+    closing = line.rstrip(":")[-1:]
+    if len(line) <= LINE_WIDTH or closing not in ")]}" or line.lstrip().startswith(("#", '"')):
+        return line
+    end, depth, commas = len(line.rstrip(":")) - 1, 0, []
+    for start in range(end, -1, -1):
+        depth += (line[start] in ")]}") - (line[start] in "([{")
+        if depth == 0:
+            break
+        if depth == 1 and line[start] == ",":
+            commas.insert(0, start)
+    indent = line[: len(line) - len(line.lstrip())]
+    rows = [""]
+    for left, right in zip([start, *commas], [*commas, end]):
+        item = line[left + 1 : right].strip() + "," * bool(commas)
+        if rows[-1] and len(f"{indent}    {rows[-1]} {item}") > LINE_WIDTH:
+            rows.append("")
+        rows[-1] += " " * bool(rows[-1]) + item * (item != ",")
+    return "\n".join([line[: start + 1], *(wrapped(f"{indent}    {row}") for row in rows), indent + line[end:]])
 
 
 def as_pytorch(graph: Graph, name: str = "PyTorch calls", rewrites: tuple[str, ...] = ()) -> Candidate:
@@ -69,38 +90,39 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     anchor = max(placed, key=lambda name: graph.metas[name].device != "cpu", default=None)
     device = graph.metas[anchor].device if anchor else None
 
-    prepare = [f"{name} = weights[{key!r}]" for name, key in graph.weights.items()]
-    prepare += [_statement(node, device) for node in layout.prepared]
+    prepare = [f"{name} = weights[{json.dumps(key)}]" for name, key in graph.weights.items()]
+    prepare += [statement(node, device) for node in layout.prepared]
     if any("device=device" in line for line in prepare):
         prepare.insert(0, "device = max(weights.values(), key=lambda weight: weight.dim()).device")
     frozen = [*graph.weights, *(name for node in layout.prepared for name in node.outputs)]
-    packed: list[str] = []
+    regions: list[str] = []
+    prepare.append("packed = {}")
     run: list[str] = []
     temporary = {name for step in steps for name in step.outputs}
     for step, dead in zip(steps, last_reads(steps, names_in(graph.outputs))):  # type: ignore[arg-type]
         if isinstance(step, Region):
-            module, own = modules[step.graph.digest], f"packed_{len(packed)}"
+            module, own = modules[step.graph.digest], f'packed["step_{len(regions)}"]'
             weights = ", ".join(f'"{name}": {_conformed(step, name)}' for name in step.graph.weights)
             prepare.append(f"{own} = {module}.prepare({{{weights}}})")
-            packed.append(own)
+            regions.append(own)
             run += _region_call(step, module, own)
         else:
-            run.append(_statement(step, device))
+            run.append(statement(step, device))
         if step is not steps[-1] and (freed := [name for name in dead if name in temporary]):
             run.append(f"del {', '.join(freed)}")
     run.append(f"return {literal(graph.outputs)}")
 
     read = {*names_in(graph.outputs), *(name for step in steps if isinstance(step, Node) for name in step.reads)}
     needs_device = any("device=device" in line for line in run)
-    packed += [name for name in frozen if name in read or (needs_device and name == anchor)]
+    packed = [name for name in frozen if name in read or (needs_device and name == anchor)]
     opening = [assignment(graph.inputs, "inputs", True)] if graph.inputs else []
-    opening += [f"{name} = state[{key!r}]" for name, key in graph.state.items()]
+    opening += [f"{name} = state[{json.dumps(key)}]" for name, key in graph.state.items()]
     opening += [f'{name} = packed["{name}"]' for name in packed]
     opening += [f"device = {anchor}.device"] if needs_device else []
     definitions = [
         *([inspect.getsource(binding.conform).rstrip()] if modules else []),
         *_subgraphs(graph, device),
-        function("prepare(weights)", [*prepare, returned_weights(packed)]),
+        function("prepare(weights)", [*prepare, *(f'packed["{name}"] = {name}' for name in packed), "return packed"]),
         function("run(packed, state, inputs)", opening + run),
     ]
     text = "\n\n\n".join(definitions)
@@ -113,7 +135,7 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     return Candidate(name=name, source=source, modules=files, knobs=knobs, rewrites=rewrites)
 
 
-def _statement(node: Node, device: str | None) -> str:
+def statement(node: Node, device: str | None) -> str:
     return assignment(node.outputs, call_text(node, device=device), node.unpacks)
 
 
@@ -145,6 +167,6 @@ def _subgraphs(graph: Graph, device: str | None) -> list[str]:
 
     definitions = []
     for inner in within(tuple(node.args for node in graph.nodes)):
-        body = [*(_statement(node, None) for node in inner.nodes), f"return {literal(inner.outputs)}"]
+        body = [*(statement(node, None) for node in inner.nodes), f"return {literal(inner.outputs)}"]
         definitions += [*_subgraphs(inner, device), function(f"{literal(inner)}({', '.join(inner.inputs)})", body)]
     return definitions

@@ -70,7 +70,9 @@ def compare(
     allowed_rows = PER_ROW * torch.maximum(torch.maximum(reference_error, worst_share * size), typical)
     row_excess = (error / (allowed_rows + 2 * slack * size + underflow * math.sqrt(width))).amax(0)
     row = int(row_excess.argmax())
-    at = row * width + int((flat[0][row * width :][:width] - flat[2][row * width :][:width]).abs().nan_to_num().argmax())
+    at = row * width + int(
+        (flat[0][row * width :][:width] - flat[2][row * width :][:width]).abs().nan_to_num().argmax()
+    )
     sample = f"at {_place(at, shape)} it has {float(flat[0][at]):.7g} for {float(flat[2][at]):.7g}"
     scale = norm or 1.0
     if total / allowed >= float(row_excess[row]):

@@ -30,7 +30,9 @@ class Builders:
     def _build(self, candidate: Candidate, graph: Graph) -> Built:
         if not hasattr(self.own, "worker") or not self.own.worker.alive:
             self.own.worker = self.nursery.spawn()
-        weights, state = ({key: graph.metas[name] for name, key in keys.items()} for keys in (graph.weights, graph.state))
+        weights, state = (
+            {key: graph.metas[name] for name, key in keys.items()} for keys in (graph.weights, graph.state)
+        )
         arguments = (self.card, candidate, weights, state, [graph.metas[name] for name in graph.inputs], self.present)
         try:
             return self.own.worker.call(offline.compile_for, *arguments, seconds=COMPILE_SECONDS)

@@ -1,6 +1,7 @@
 """Trying a candidate against a reference, inside a worker."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,10 +60,15 @@ class Case:
         self.domains = domains.infer(graph, self.tensors | dict(zip(self.input_names, inputs)), overrides)
         self._example: Draw | None = None
 
-    def check(self, runner: Runner, trials: Sequence[Trial], reordered: bool = False) -> Verdict:
+    def check(
+        self, runner: Runner, trials: Sequence[Trial], reordered: bool = False, patience: float = math.inf
+    ) -> Verdict:
         """`reordered` says that the candidate changes the order of sums, which can turn an infinity into NaN."""
         passed, first, basis = [], None, ""
-        for trial in trials:
+        start = time.monotonic()
+        for done, trial in enumerate(trials):
+            if passed and (time.monotonic() - start) * (done + 1) / done > patience:
+                break
             try:
                 found, basis = self._try(runner, trial, reordered)
             except Wrong as wrong:
@@ -162,7 +168,9 @@ class Case:
                 raise
             draw.exact, draw.basis = [], f"{weaker}: fp64 does not fit in memory"
             return
-        draw.basis = "the graph in fp64" + (f", except {', '.join(sorted(truth.unpromoted))}" if truth.unpromoted else "")
+        draw.basis = "the graph in fp64" + (
+            f", except {', '.join(sorted(truth.unpromoted))}" if truth.unpromoted else ""
+        )
 
     def _compare(self, label: str, got: Any, draw: Draw, reordered: bool) -> Comparison:
         reference = draw.reference[label]
@@ -215,7 +223,11 @@ class Case:
         scores_meta, dim = self.graph.metas[choice.args[0].name], choice.named["dim"]
         if not bool(((got >= 0) & (got < (scores_meta.numel if dim is None else scores_meta.shape[dim]))).all()):
             return False
-        if dim is not None and got.dim() == len(scores_meta.shape) and bool((got.sort(dim).values.diff(dim=dim) == 0).any()):
+        if (
+            dim is not None
+            and got.dim() == len(scores_meta.shape)
+            and bool((got.sort(dim).values.diff(dim=dim) == 0).any())
+        ):
             return False
         seen: list[torch.Tensor] = []
 

@@ -14,7 +14,7 @@ from burnish.device import ceilings
 from burnish.device.cards import Card
 from burnish.device.lock import exclusive
 from burnish.errors import describe
-from burnish.graph.capture import NotCapturable, capture
+from burnish.graph.capture import NotCapturable, capture, ignores_mode
 from burnish.graph.execute import bind, observed, values_of
 from burnish.graph.graph import Graph
 from burnish.graph.regions import Region
@@ -23,7 +23,7 @@ from burnish.judge.case import Case, Runner
 from burnish.judge.verdict import Timing, Verdict
 from burnish.judge.zygote import clock_stopped
 from burnish.problem.candidate import Candidate
-from burnish.problem.problem import Problem, blamed_on
+from burnish.problem.problem import Problem, blamed_on, files_read
 from burnish.runtime import binding
 from burnish.runtime.module import Kernels, interface_of
 
@@ -60,11 +60,11 @@ class Court:
         if self.device != "cpu":
             torch.cuda.set_device(self.device)
             torch.cuda.synchronize()  # starting CUDA is slow, and disturbs nobody
-        with self.alone():
+        with self.alone(), files_read() as files:
             self.instance = instance = problem.load()
             own = {key: tensor.detach() for key, tensor in binding.named_tensors(instance.model).items()}
             buffers = [key for key, _ in instance.model.named_buffers()]
-            with blamed_on(f"{problem.name}: the model's forward pass", next(iter(instance.files), None)):
+            with blamed_on(f"{problem.name}: the model's forward pass", instance.file):
                 results: list[Any] = []
                 trial = runners.of_model(instance, buffers, lambda inputs: results.append(instance.call(inputs)))
                 trial({key: own[key].clone() for key in buffers})([draws.duplicate(t) for t in instance.inputs])
@@ -76,6 +76,8 @@ class Court:
             graph, self.constants, obstacle = captured.graph, captured.constants, ""
         except NotCapturable as error:
             graph, self.constants, obstacle = None, {}, str(error)
+        if graph is not None and ignores_mode(instance, graph):
+            interface["model"] |= {key: "" for key in interface["model"] if key.endswith(".training")}
         self.state = list(graph.state.values()) if graph else buffers
         keys = [*graph.weights.values(), *self.state] if graph else own
         self.tensors = {key: (self.constants | own)[key] for key in keys}
@@ -102,7 +104,7 @@ class Court:
             "tf32": tf32[0],
         }
         constants = {key: value.cpu() for key, value in self.constants.items()}
-        self.found = Survey(graph, obstacle, interface, constants, tf32, instance.files)
+        self.found = Survey(graph, obstacle, interface, constants, tf32, tuple(sorted(files)))
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -154,7 +156,9 @@ class Court:
             return runners.of_model(self.instance, self.state, forward)
         if scope is not None:
             return runners.of_region_candidate(contender)
-        return runners.of_plan(self.instance, self.state, Kernels(contender.load(), self.found.interface, self.constants))
+        return runners.of_plan(
+            self.instance, self.state, Kernels(contender.load(), self.found.interface, self.constants)
+        )
 
     def survey(self) -> Survey:
         return self.found
@@ -178,17 +182,17 @@ class Court:
             self.whole.timed_call(runner)()
         self.compiled[name] = model
 
-    def check(self, scope: Scope | None, contender: Contender, thorough: bool, timed: bool) -> Verdict:
-        """Every trial, or only the example; then, if it passed, a quick timing."""
+    def check(self, scope: Scope | None, contender: Contender, quick: bool, patience: float) -> Verdict:
+        """Every trial that fits in `patience` seconds; or, if `quick`, only the example and then a short timing."""
         runner = self._runner(scope, contender)
         with self.alone():
             case = self._case(scope)
             reordered = isinstance(contender, Candidate) and bool(contender.rewrites)
-            verdict = case.check(runner, draws.TRIALS if thorough else [draws.EXAMPLE], reordered)
-            if not (timed and verdict.accepted):
+            verdict = case.check(runner, [draws.EXAMPLE] if quick else draws.TRIALS, reordered, patience)
+            if not (quick and verdict.accepted):
                 return verdict
-            (quick,) = timing.race([case.timed_call(runner)], self.device, 0.008, both_ways=False)
-            return verdict.model_copy(update={"timing": quick})
+            (brief,) = timing.race([case.timed_call(runner)], self.device, 0.008, both_ways=False)
+            return verdict.model_copy(update={"timing": brief})
 
     def race(self, scope: Scope | None, contenders: Sequence[Contender], seconds: float) -> list[Timing]:
         chosen = [self._runner(scope, contender) for contender in contenders]

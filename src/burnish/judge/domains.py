@@ -20,7 +20,9 @@ _NEEDS_UNIT = ("binary_cross_entropy", "bernoulli", "logit", "acos", "asin", "at
 _KEEPS_SIGN = ("add", "mul", "div", "sum", "mean", "cumsum", "clone", "_to_copy", "cat", "index", "repeat", "matmul")
 
 
-def infer(graph: Graph | None, examples: Mapping[str, torch.Tensor], overrides: Mapping[str, Domain]) -> dict[str, Domain]:
+def infer(
+    graph: Graph | None, examples: Mapping[str, torch.Tensor], overrides: Mapping[str, Domain]
+) -> dict[str, Domain]:
     """A domain for each example, which is named as the graph names an input or keys a weight."""
     for name in overrides.keys() - examples.keys():
         close = difflib.get_close_matches(name, examples, 3, 0.0)

@@ -47,7 +47,9 @@ def draw(example: torch.Tensor, domain: Domain, trial: Trial) -> torch.Tensor:
     if domain == "discrete":  # whole rows change places, which keeps every index in range and every mask row valid
         values = example[torch.randperm(len(example), device=example.device)]
     else:
-        noise = torch.randn(example.shape, device=example.device, dtype=torch.promote_types(example.dtype, torch.float32))
+        noise = torch.randn(
+            example.shape, device=example.device, dtype=torch.promote_types(example.dtype, torch.float32)
+        )
         if domain == "unit":
             values = noise.sigmoid_()
         elif domain == "positive":

@@ -1,5 +1,6 @@
 """The judge, as the rest of Burnish sees it. Whatever a candidate does to its worker, a verdict comes back."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -76,11 +77,16 @@ class Judge:
 
     def try_out(self, scope: Scope | None, contender: Contender, seconds: float = TRIAL_SECONDS) -> Verdict:
         """A check on the example values, and a quick timing: enough to rank candidates, not to accept one."""
-        return self._verdict(scope, contender, False, True, seconds=seconds)
+        return self._verdict(scope, contender, True, math.inf, seconds=seconds)
 
-    def check(self, scope: Scope | None, contender: Contender, seconds: float = CHECK_SECONDS) -> Verdict:
-        """The whole accuracy rule. A scope of None is the whole problem."""
-        return self._verdict(scope, contender, True, False, seconds=seconds)
+    def check(self, scope: Scope | None, contender: Contender, patience: float = math.inf) -> Verdict:
+        """The whole accuracy rule. A scope of None is the whole problem.
+
+        `patience` is for the interpreter: trials that would not end within that many seconds are left out.
+        """
+        return self._verdict(
+            scope, contender, False, patience, seconds=CHECK_SECONDS + (patience < math.inf and patience)
+        )
 
     def _verdict(self, *args: Any, seconds: float) -> Verdict:
         try:

@@ -35,7 +35,9 @@ def of_model(instance: Instance, state: Sequence[str], forward: Callable[[list[t
     own = binding.named_tensors(instance.model)
 
     def runner(tensors: Mapping[str, torch.Tensor]) -> Call:
-        swaps = [(own[key], new) for key, new in tensors.items() if key in own and new.data_ptr() != own[key].data_ptr()]
+        swaps = [
+            (own[key], new) for key, new in tensors.items() if key in own and new.data_ptr() != own[key].data_ptr()
+        ]
 
         def call(inputs: list[torch.Tensor]) -> Sequence[Any]:
             before = [tensor.data for tensor, _ in swaps]

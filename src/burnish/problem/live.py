@@ -1,7 +1,9 @@
 """Problems handed over as Python objects."""
 
+import importlib.machinery
+import inspect
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import cloudpickle
@@ -15,16 +17,27 @@ class LiveProblem(Problem):
     """The caller's model and inputs, saved to a file that only this run's own workers read."""
 
     path: Path
-    search_path: tuple[str, ...]
+    search_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
 
-    @classmethod
-    def save(cls, name: str, instance: Instance, path: Path) -> "LiveProblem":
-        with blamed_on(f"{name}: copying the model for a worker process"):
-            torch.save((instance.model, instance.args, instance.kwargs), path, pickle_module=cloudpickle)
-        return cls(name=name, settings=instance.settings, path=path, search_path=tuple(sys.path))
+    def save(self, instance: Instance) -> None:
+        # A module made by `exec` or loaded from a path cannot be imported by its name, so its classes go by value.
+        homes = {inspect.getmodule(getattr(part, "function", part)) for part in instance.model.modules()}
+        loose = [home for home in homes if home and "." not in home.__name__ and not _is_importable(home.__name__)]
+        for home in loose:
+            cloudpickle.register_pickle_by_value(home)
+        try:
+            with blamed_on(f"{self.name}: copying the model for a worker process"):
+                torch.save((instance.model, instance.args, instance.kwargs), self.path, pickle_module=cloudpickle)
+        finally:
+            for home in loose:
+                cloudpickle.unregister_pickle_by_value(home)
 
     def read(self) -> Instance:
         sys.path[:] = self.search_path
         with blamed_on(f"{self.name}: loading the model in a worker process"):
             model, args, kwargs = torch.load(self.path, weights_only=False)
         return Instance(model, args, kwargs, self.settings)
+
+
+def _is_importable(name: str) -> bool:
+    return name in sys.builtin_module_names or importlib.machinery.PathFinder.find_spec(name) is not None

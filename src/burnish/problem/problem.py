@@ -2,6 +2,8 @@
 
 import abc
 import contextlib
+import os
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -41,7 +43,7 @@ class Instance:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     settings: Settings
-    files: tuple[str, ...] = ()  # the Python files that it was read from
+    file: str | None = None  # the one that defines it
 
     @property
     def inputs(self) -> list[torch.Tensor]:
@@ -99,6 +101,22 @@ class Problem(abc.ABC):
         if settings.eval:
             instance.model.eval()
         return instance
+
+
+@contextlib.contextmanager
+def files_read() -> Iterator[set[str]]:
+    """The modules imported and the data files opened within. Audit hooks cannot be removed, so this is for workers."""
+    found: set[str] = set()
+    opened: list[Any] = []
+    before, listening = set(sys.modules), [True]
+    sys.addaudithook(lambda event, args: opened.append(args[0]) if listening and event == "open" else None)
+    yield found
+    listening.clear()
+    opened += [getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in sys.modules.keys() - before]
+    paths = (os.path.abspath(path) for path in opened if isinstance(path, (str, os.PathLike)))
+    found.update(
+        p for p in paths if os.path.isfile(p) and not p.endswith(".pyc") and not p.startswith(("/proc", "/sys"))
+    )
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import difflib
 import sys
 import types
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from burnish.errors import BurnishError
+from burnish.problem.candidate import digest
 from burnish.problem.problem import Instance, Problem, blamed_on
 
 
@@ -37,12 +38,16 @@ class FileProblem(Problem):
                 body.append(ast.fix_missing_locations(ast.copy_location(again, statement)))
         return ast.Module(body, [])
 
+    def content_key(self) -> str:
+        """The same wherever the file lies, and on whichever GPU of a machine it runs."""
+        settings = replace(self.settings, device=self.settings.device.partition(":")[0])
+        return digest(self.path.read_bytes(), sorted(self.overrides.items()), settings)
+
     def read(self) -> Instance:
         tree, file = self.parse(), str(self.path.resolve())
         module = sys.modules["burnish_problem"] = types.ModuleType("burnish_problem")
         module.__file__ = file
         sys.path.insert(0, str(Path(file).parent))
-        before = set(sys.modules)
         with blamed_on(f"{self.path}: running the file", file):
             exec(compile(tree, file, "exec"), vars(module))
         for name in ("Model", "get_inputs"):
@@ -55,8 +60,7 @@ class FileProblem(Problem):
             if self.settings.device == "cpu":
                 raise
             model, inputs = self._build(module)  # code that needs its tensors on the CPU, for NumPy say
-        imported = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in sys.modules.keys() - before)
-        return Instance(model, *_as_call(inputs), self.settings, (file, *sorted(filter(None, imported))))
+        return Instance(model, *_as_call(inputs), self.settings, file)
 
     def _build(self, module: Any) -> tuple[nn.Module, Any]:
         with blamed_on(f"{self.path}: building Model", module.__file__):
@@ -69,6 +73,24 @@ class FileProblem(Problem):
         if inputs is None:
             raise BurnishError(f"{self.path}: get_inputs() returned nothing. It should return a list of inputs.")
         return model, inputs
+
+
+def problem_files(path: Path) -> list[tuple[str, Path]]:
+    """A file, or the problems under a folder, each with a name. Helpers and packages among them are passed over."""
+    if not path.is_dir():
+        if not path.is_file():
+            raise BurnishError(f"Cannot read {path}: No such file or directory.")
+        return [(path.stem, path)]
+    found = [
+        (file.relative_to(path).with_suffix("").as_posix(), file)
+        for file in sorted(path.rglob("*.py"))
+        if not any(part.startswith(".") for part in file.relative_to(path).parts)
+        and not (file.parent / "manifest.json").exists()
+        and b"get_inputs" in file.read_bytes()
+    ]
+    if not found:
+        raise BurnishError(f"{path} holds no problem files: none defines get_inputs().")
+    return found
 
 
 def parse_file(path: Path) -> ast.Module:

@@ -1,10 +1,12 @@
 """How a model's weights and a call's arguments become the flat lists that kernels take."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import inspect
 import textwrap
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,13 +40,16 @@ def _entry(module: nn.Module) -> Any:
     return getattr(module, "_original_class", type(module)).forward.__get__(module)
 
 
+def parameters_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(_entry(model)).parameters
+    except ValueError:  # a built-in with no signature
+        return {}
+
+
 def positional_names(model: nn.Module) -> list[str]:
     """The names under which positional arguments may also be passed."""
-    try:
-        parameters = inspect.signature(_entry(model)).parameters.values()
-    except ValueError:  # a built-in with no signature
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [p.name for p in parameters_of(model).values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def by_name(names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,12 +76,13 @@ def signature(value: Any) -> Any:
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters, buffers and tensors held in plain attributes, by path. A shared tensor appears under each path."""
+    """Parameters, buffers, and tensors in plain attributes, globals and closures. A shared one has several paths."""
     found: dict[str, torch.Tensor] = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        members = {**module._parameters, **module._buffers, **_attributes(module)}
-        for name, value in members.items():
+    for prefix, module, outside in modules_in(model):
+        for name, value in {**module._parameters, **module._buffers, **_attributes(module)}.items():
             found.update(_tensors_under(f"{prefix}.{name}" if prefix else name, value))
+        for name, value in outside.items():
+            found.update(_tensors_under(f"<{name}>", value))
     return found
 
 
@@ -88,7 +94,11 @@ def _tensors_under(path: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
             yield from _tensors_under(f"{path}.{key}", item)
 
 
-_BOOKKEEPING = (frozenset(vars(nn.Module())) - {"training"}) | {"_accelerator"}
+_BOOKKEEPING = (frozenset(vars(nn.Module())) - {"training"}) | {
+    "_accelerator",
+    "_is_torch_compile",
+    "_compiled_call_impl",
+}
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
@@ -104,12 +114,12 @@ def _is_plain(value: Any) -> bool:
 def fingerprint(model: nn.Module) -> dict[str, str]:
     """Everything visible that decides what a model computes, other than its weights' values."""
     facts: dict[str, str] = {}
-    for path, module in model.named_modules():
+    for path, module, outside in modules_in(model):
         owner = path or "model"
-        if isinstance(module, Function) or not _entry(module).__module__.startswith("torch."):
-            facts.update((f"{owner}: {key}", value) for key, value in _code_facts(_entry(module)))
-        else:
-            facts[f"{owner}: class"] = getattr(module, "_original_class", type(module)).__name__
+        facts[f"the class of {owner}"] = getattr(module, "_original_class", type(module)).__name__
+        for name, value in outside.items():
+            if inspect.isfunction(value) or _is_plain(value):
+                facts[f"{name} in {owner}"] = _code_digest(value.__code__) if inspect.isfunction(value) else repr(value)
         for name, value in _attributes(module).items():
             if _is_plain(value):
                 facts[f"{owner}.{name}"] = repr(value)
@@ -124,19 +134,52 @@ def fingerprint(model: nn.Module) -> dict[str, str]:
     return facts
 
 
-def _code_facts(function: Any) -> Iterator[tuple[str, str]]:
-    """A function's text, and the plain constants that it reads from outside."""
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if not inspect.isfunction(function):
-        return
-    yield "code", _code_digest(function.__code__)
-    captured = dict(zip(function.__code__.co_freevars, (cell.cell_contents for cell in function.__closure__ or ())))
-    read = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
-    yield from ((name, repr(value)) for name, value in (read | captured).items() if _is_plain(value))
+def _outside(module: nn.Module) -> dict[str, Any]:
+    """What a module's own code takes from outside itself: its functions, and the globals and closures that they read."""
+    found: dict[str, Any] = {}
+    owner = getattr(module, "_original_class", type(module))
+
+    def visit(name: str, value: Any, home: Any) -> None:
+        if isinstance(value, functools.partial):
+            found[f"{name}.arguments"] = [*value.args, *sorted(value.keywords.items())]
+            value = value.func
+        if inspect.ismethod(value) and value.__self__ is not module:
+            found[f"{name}.self"] = value.__self__
+        function = inspect.unwrap(getattr(value, "__func__", value)) if inspect.isroutine(value) else None
+        if not inspect.isfunction(function):
+            found.setdefault(name, value)
+        elif name not in found and (home is None or function.__globals__ is home):
+            found[name] = function
+            with contextlib.suppress(ValueError):  # a cell that is still empty
+                for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+                    visit(variable, cell.cell_contents, None)
+            for used in _names_used(function.__code__):
+                for scope in (function.__globals__, vars(owner)):
+                    if used in scope:
+                        visit(used, scope[used], function.__globals__)
+
+    if isinstance(module, Function) or not owner.forward.__module__.startswith("torch."):
+        visit("forward", _entry(module), None)
+    return found
+
+
+def _names_used(code: types.CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for nested in inner for name in _names_used(nested))]
+
+
+def modules_in(model: nn.Module) -> list[tuple[str, nn.Module, dict[str, Any]]]:
+    """Each module by path, with what it reads from outside. Modules read that way have paths such as `<encoder>`."""
+    found = [(path, module, _outside(module)) for path, module in model.named_modules(remove_duplicate=False)]
+    for _, _, outside in found:  # the list grows
+        for name, value in outside.items():
+            if isinstance(value, nn.Module) and all(value is not module for _, module, _ in found):
+                found += [(path, module, _outside(module)) for path, module in value.named_modules(prefix=f"<{name}>")]
+    return found
 
 
 @functools.cache
-def _code_digest(code: Any) -> str:
+def _code_digest(code: types.CodeType) -> str:
     """Blind to comments and layout. Empty where the source cannot be read, as at an interactive prompt."""
     try:
         text = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
@@ -146,8 +189,8 @@ def _code_digest(code: Any) -> str:
 
 
 def difference(expected: Mapping[str, str], found: Mapping[str, str]) -> str | None:
-    """The first way in which a model differs from the one that was optimized."""
-    for key in expected.keys() | found.keys() if expected != found else ():
+    """The first way in which a model differs from the one that was optimized. An empty fact matches any."""
+    for key in {**expected, **found}:
         was, now = expected.get(key, "absent"), found.get(key, "absent")
         if was != now and "" not in (was, now):
             return f"{key} is {now}, but was {was} when it was optimized"

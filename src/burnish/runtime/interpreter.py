@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 
+_LIBDEVICE = """exp expm1 log10 log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc trunc rint pow atan2
+fmod""".split()
+
 
 @functools.cache
 def repair() -> None:
-    """Make bfloat16 casts, arithmetic and products exact, and let scalars bound loops under any NumPy."""
+    """Make bfloat16 casts, arithmetic and products exact, supply libdevice, and let scalars bound loops."""
     import numpy as np
     import triton.language as tl
+    from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
@@ -48,3 +52,15 @@ def repair() -> None:
     builder.create_assert = create_assert
     builder.get_bf16 = lambda self, value: narrow(handle(np.array([value], np.float32), tl.float32))
     interpreter._patch_lang_tensor = patch_lang_tensor
+
+    def through_torch(function: Any) -> Any:
+        def apply(*tiles: Any) -> Any:
+            result = function(*(torch.from_numpy(np.array(tile.handle.data)) for tile in tiles))
+            return tl.tensor(
+                handle(result.numpy(), tl.float32), max(tiles, key=lambda tile: tile.handle.data.size).type
+            )
+
+        return apply
+
+    for name in _LIBDEVICE:
+        setattr(libdevice, name, through_torch(torch.round if name == "rint" else getattr(torch, name)))

@@ -75,7 +75,7 @@ class Accelerator:
         self.forget()
         interface = self.kernels.interface
         self.mismatch = binding.difference(interface["model"], binding.fingerprint(model))
-        for module in model.modules():
+        for _, module, _ in binding.modules_in(model):
             held = [value for value in vars(module).values() if isinstance(value, (dict, list))]
             self.watched += [vars(module).values(), *(v.values() if isinstance(v, dict) else v for v in held)]
         self.seen = self._members()
@@ -198,9 +198,12 @@ def interface_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, A
     return {"model": binding.fingerprint(model), "inputs": inputs, "outputs": outputs}
 
 
-def snapshot(model: Any, inplace: bool) -> nn.Module:
-    """The module that a result owns. A function's captured tensors stay the caller's."""
-    return binding.as_module(model) if inplace or not isinstance(model, nn.Module) else copy.deepcopy(model)
+def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool) -> nn.Module:
+    """The module that the user gets. Tensors that a function captures stay the caller's."""
+    fast = binding.as_module(model) if inplace or not isinstance(model, nn.Module) else copy.deepcopy(model)
+    if winner == "torch.compile":
+        fast.compile(dynamic=False)
+    return accelerate(fast, kernels) if kernels else fast
 
 
 def accelerate(model: nn.Module, kernels: Kernels) -> nn.Module:

@@ -1,0 +1,1 @@
+"""The compiler: graph → index IR → fused groups and schedules → tile IR → Triton source."""

@@ -1,0 +1,121 @@
+"""The compiler's front door: which nodes it takes, and the candidates that it can make of a region."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from burnish.compiler import inlining
+from burnish.compiler.emit.module import HostStep, print_module
+from burnish.compiler.emit.printer import reserved_names
+from burnish.compiler.ir.expr import Program
+from burnish.compiler.lowering import Lowering, Unsupported
+from burnish.compiler.scheduling import Menu, Schedule, Scheduler
+from burnish.device.cards import Card
+from burnish.graph.floor import CONTRACTIONS
+from burnish.graph.graph import Graph, Names, Node, rename
+from burnish.graph.regions import Region, cut
+from burnish.problem.candidate import Candidate, digest
+
+
+class Coverage:
+    """Says which of a graph's nodes the compiler can take."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.lowering = Lowering(graph, Names(graph.names()), (False, False))
+        self.device = "cuda" if any(meta.device == "cuda" for meta in graph.metas.values()) else "cpu"
+        self.answers: dict[str, bool] = {}
+
+    def __call__(self, node: Node) -> bool:
+        metas = [self.graph.metas.get(name) for name in (*node.reads, *node.outputs)]
+        anonymous = node.renamed({name: str(place) for place, name in enumerate((*node.reads, *node.outputs))})
+        key = digest(anonymous, metas, [name in self.lowering.readers for name in node.outputs])
+        if key not in self.answers:
+            try:
+                self.lowering.lower(node)
+                self.answers[key] = all(meta is None or meta.device == self.device for meta in metas)
+            except Unsupported:
+                self.answers[key] = False
+        return self.answers[key]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One point of a region's space."""
+
+    library: bool = False  # whether contractions are left to PyTorch's libraries
+    schedules: tuple[tuple[str, Schedule], ...] = ()
+
+    def changed(self, changes: Mapping[str, Schedule]) -> "Choice":
+        return Choice(self.library, tuple((dict(self.schedules) | dict(changes)).items()))
+
+
+@dataclass(frozen=True)
+class Compiled:
+    candidate: Candidate
+    choice: Choice  # with every schedule spelled out
+    menus: Mapping[str, Menu]
+
+
+class RegionCompiler:
+    def __init__(self, graph: Graph, card: Card, tf32: tuple[bool, bool] = (False, False)) -> None:
+        self.graph, self.card = _safely_named(graph), card
+        self.tf32 = tf32
+        self._lowered: dict[bool, tuple[list[Node], list[Node | Program], Names]] = {}
+
+    def starts(self) -> Iterator[Choice]:
+        yield Choice()
+        others = [node for node in self.graph.nodes if not node.is_view and node.op not in CONTRACTIONS]
+        if others and any(node.op in CONTRACTIONS for node in self.graph.nodes):
+            yield Choice(library=True)
+
+    def _lower(self, library: bool) -> tuple[list[Node], list[Node | Program], Names]:
+        graph, names = self.graph, Names([*self.graph.names(), *reserved_names()])
+        layout = cut(graph, lambda node: not (library and node.op in CONTRACTIONS))
+        frozen = {*graph.weights, *(name for node in layout.prepared for name in node.outputs)}
+        steps: list[Node | Program] = []
+        for step in layout.steps:
+            if not isinstance(step, Region):
+                steps.append(step)
+                continue
+            lowering = Lowering(graph, names, self.tf32)
+            for node in step.nodes:
+                lowering.lower(node)
+            outputs = frozenset(lowering.tensors[name] for name in step.outputs)
+            weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
+            steps.append(inlining.simplify(Program(tuple(lowering.stages), outputs, weights), names))
+        return list(layout.prepared), steps, names
+
+    def compile(self, choice: Choice) -> Compiled:
+        if choice.library not in self._lowered:
+            self._lowered[choice.library] = self._lower(choice.library)
+        prepared, steps, names = self._lowered[choice.library]
+        scheduler = Scheduler(self.card, dict(choice.schedules), Names(names.taken))
+        preparing: list[HostStep] = list(prepared)
+        running: list[HostStep] = []
+        for step in steps:
+            once, each_call = scheduler.kernels(step) if isinstance(step, Program) else ([], [step])
+            preparing += once
+            running += each_call
+        chosen = {key: menu.chosen for key, menu in scheduler.menus.items()}
+        candidate = Candidate(
+            name="library call and generated kernels" if choice.library else "generated kernels",
+            source=print_module(self.graph, preparing, running),
+            knobs={key: dataclasses.asdict(schedule) for key, schedule in chosen.items()},
+        )
+        return Compiled(candidate, Choice(choice.library, tuple(chosen.items())), scheduler.menus)
+
+
+def _safely_named(graph: Graph) -> Graph:
+    """No value may hide a function that kernels call. The result of an in-place call is the tensor that it changed."""
+    names = Names([*graph.names(), *reserved_names()])
+    changes = {
+        name: names.fresh(f"{name}_out") for node in graph.nodes for name in node.outputs if name in reserved_names()
+    }
+    aliases = {node.outputs[0]: node.writes for node in graph.nodes if node.writes and node.outputs}
+    return dataclasses.replace(
+        graph,
+        nodes=tuple(node.renamed(changes) for node in graph.nodes),
+        outputs=rename(graph.outputs, changes | aliases),
+        metas={changes.get(name, name): meta for name, meta in graph.metas.items()},
+    )

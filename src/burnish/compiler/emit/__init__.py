@@ -1,0 +1,1 @@
+"""The tile IR, and the way from it to Triton source."""

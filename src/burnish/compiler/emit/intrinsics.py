@@ -1,0 +1,149 @@
+"""Device functions for generated kernels. A kernel's file gets a copy of those that it calls.
+
+The compiler reads this file as text, so it needs no Triton. Whatever the interpreter lacks has its twin here.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def max_along(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    """Unlike tl.max, this gives NaN if there is one."""
+    if INTERPRETED:
+        nans = tl.sum(tl.where(x != x, x, 0), axis, keep_dims=keep_dims)
+        return tl.max(x, axis, keep_dims=keep_dims) + nans
+    else:
+        return tl.reduce(x, axis, maximum, keep_dims=keep_dims)
+
+
+@triton.jit
+def min_along(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    """Unlike tl.min, this gives NaN if there is one."""
+    if INTERPRETED:
+        return -max_along(-x, axis, keep_dims)
+    else:
+        return tl.reduce(x, axis, minimum, keep_dims=keep_dims)
+
+
+@triton.jit
+def prod_along(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    return tl.reduce(x, axis, multiply, keep_dims=keep_dims)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """One instruction, within one rounding, for 1 <= x."""
+    if INTERPRETED:
+        return 1 / x
+    else:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def exp_of_difference(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """exp(x - peak) for x <= peak. The subtraction must not fuse with a product that made x, or peak - peak != 0."""
+    if INTERPRETED:
+        difference = x - peak
+    else:
+        difference = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [x, peak], tl.float32, True, 1)
+    return tl.exp2(difference * LOG2E)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return reciprocal(1 + tl.exp2(x * -LOG2E))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """A polynomial near zero, where 1 - 2 / (exp(2x) + 1) would cancel."""
+    square = x * x
+    series = (((0.015739683 * square - 0.052303962) * square + 0.13315298) * square - 0.33332768) * square
+    return tl.where(square < 0.36, series * x + x, 1 - 2 * reciprocal(tl.exp2(x * (2 * LOG2E)) + 1))
+
+
+@triton.jit
+def tanh_bfloat16(x: tl.tensor) -> tl.tensor:
+    """One instruction, good to 11 bits."""
+    if INTERPRETED:
+        return tanh(x)
+    else:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def gelu_bfloat16(x: tl.tensor) -> tl.tensor:
+    """The erf form, fitted as the sigmoid of an odd quintic. Within 3e-5 everywhere."""
+    square = tl.minimum(x * x, 50.0)
+    return x * sigmoid(x * (1.595015768 + square * (0.074011292 - 0.00070303358 * square)))
+
+
+@triton.jit
+def mish(x: tl.tensor) -> tl.tensor:
+    """tanh(log(1 + e)) = n / (n + 2), where n = e (e + 2) and e = exp(x)."""
+    e = tl.exp2(tl.minimum(x, 20.0) * LOG2E)
+    n = e * (e + 2)
+    return x * (n * reciprocal(n + 2))
+
+
+@triton.jit
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """Round to nearest, because the tensor cores would truncate."""
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x != x, x, bits.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def float16_scale(largest: tl.tensor) -> tl.tensor:
+    """The power of two that brings `largest` into [2^14, 2^15). It is bounded, so that undoing two cannot overflow."""
+    exponent = tl.minimum(tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 127 - 48), 127 + 50)
+    return ((268 - exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def in_registers(x: tl.tensor) -> tl.tensor:
+    """The same finite values. The result of a dot stays in registers as the left operand of the next."""
+    k = tl.arange(0, x.shape[1])
+    return tl.dot(x, (k[:, None] == k[None, :]).to(x.dtype)).to(x.dtype)
+
+
+@triton.jit
+def grouped_tile(tile: tl.tensor, TILES_M: tl.constexpr, TILES_N: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Renumber so that tiles which run together lie in GROUP rows, and share their operands in the L2 cache."""
+    first = tile // (GROUP * TILES_N) * GROUP
+    rows = tl.minimum(TILES_M - first, GROUP)
+    within = tile % (GROUP * TILES_N)
+    return first + within % rows + within // rows * TILES_M
+
+
+@triton.jit
+def wait_for_all(counter_ptr: tl.tensor, COUNT: tl.constexpr) -> None:
+    """Publish this program's stores, and wait until COUNT programs have.
+
+    They are neighbours in the grid and far fewer than the card holds at once, so none waits for one that cannot start.
+    The interpreter runs programs one by one: there the kernel is launched again instead, and finds the earlier stores.
+    """
+    if not INTERPRETED:
+        tl.debug_barrier()
+        arrived = tl.atomic_add(counter_ptr, 1, sem="acq_rel") + 1
+        while arrived < COUNT:
+            arrived = tl.atomic_add(counter_ptr, 0, sem="acquire")

@@ -1,0 +1,40 @@
+"""The table of pointwise operations: the Triton for each. Bare function names are in `intrinsics.py`."""
+
+import torch
+
+_OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "truncated_div": "//", "truncated_mod": "%",
+    "and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+}  # fmt: skip
+# Triton's own exp, sin and cos lose bits on large arguments, so those come from libdevice.
+_LIBDEVICE = "exp expm1 log10 log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc trunc".split()
+_INTRINSICS = "sigmoid tanh tanh_bfloat16 gelu_bfloat16 mish to_tf32 float16_scale".split()
+
+FORMS = {
+    **{name: f"{{}} {symbol} {{}}" for name, symbol in _OPERATORS.items()},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "exp2", "log", "log2", "rsqrt", "erf", "floor", "ceil")},
+    **{name: f"libdevice.{name}({{}})" for name in _LIBDEVICE},
+    **{name: f"libdevice.{name}({{}}, {{}})" for name in ("pow", "atan2", "fmod")},
+    **{name: f"{name}({{}})" for name in _INTRINSICS},
+    **{name: f"{name}({{}}, {{}})" for name in ("maximum", "minimum", "exp_of_difference")},
+    "neg": "-{}",
+    "not": "~{}",
+    "sqrt": "tl.sqrt_rn({})",
+    "round": "libdevice.rint({})",
+    "divide_exactly": "tl.div_rn({}, {})",
+    "where": "tl.where({}, {}, {})",
+    "to_bfloat16": "{}.to(tl.bfloat16).to(tl.float32)",
+    "to_float16": "{}.to(tl.float16).to(tl.float32)",
+}
+
+TAKES_LITERALS = frozenset([*_OPERATORS, "where", "maximum", "minimum"])
+"""Operations in which a Python number takes the dtype of the tile beside it."""
+
+COLLAPSES = {"sum": "tl.sum", "prod": "prod_along", "max": "max_along", "min": "min_along"}
+INTEGER_COLLAPSES = COLLAPSES | {"max": "tl.max", "min": "tl.min"}
+SCANS = {"sum": "tl.cumsum", "prod": "tl.cumprod"}
+
+
+def triton_type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")

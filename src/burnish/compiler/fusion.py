@@ -1,0 +1,295 @@
+"""Gathering stages into groups, each of which becomes one kernel.
+
+A group has axes of its own, and knows for each member which element a given point of those axes computes. A stage may
+join if, once its axes are matched to the group's, it reads members only at the elements that the same point computes.
+"""
+
+import abc
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, Scan, Stage, Tensor, rewrite, rounded
+from burnish.compiler.ir.index import Axis, Digit, Index, as_piece, assemble, flatten, missing_pieces, unflatten
+from burnish.compiler.product import Product, as_product
+from burnish.problem.tensors import Meta
+
+Mapped = dict[Axis, Index]
+MAX_MEMBERS = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    stage: Stage
+    place: Load  # the element that it computes, in the group's axes
+    value: Expr  # with other members' values written in
+    reduction: Reduce | Scan | None = None  # the stage's own, in the group's axes
+
+
+class Group(abc.ABC):
+    def __init__(self, narrowed: frozenset[Tensor]) -> None:
+        """Readers within the group see the `narrowed` members rounded, as later kernels will."""
+        self.members: dict[Tensor, Member] = {}
+        self.narrowed = narrowed
+
+    @abc.abstractmethod
+    def spare_axis(self, extent: int) -> Axis | None:
+        """An axis for what a stage ranges over beyond the members that it reads."""
+
+    @abc.abstractmethod
+    def fitting(self, stage: Stage, mapping: Mapped) -> "tuple[Self, Mapped] | None":
+        """The group and the mapping, adjusted if need be, when this skeleton can compute the stage so."""
+
+    @abc.abstractmethod
+    def is_unfinished(self, member: Member) -> bool:
+        """Whether one program computes only part of its reduction, so that nothing here can read it."""
+
+    def substituted(self, mapping: Mapping[Axis, Index]) -> Self:
+        twin = copy.copy(self)
+        twin.members = {
+            tensor: replace(
+                member,
+                place=rewrite(member.place, mapping),  # type: ignore[arg-type]
+                value=rewrite(member.value, mapping),
+                reduction=member.reduction and rewrite(member.reduction, mapping),  # type: ignore[arg-type]
+            )
+            for tensor, member in self.members.items()
+        }
+        return twin
+
+    def joined(self, stage: Stage) -> Self | None:
+        read = [load for load in stage.loads if load.tensor in self.members]
+        if any(self.is_unfinished(self.members[load.tensor]) for load in read):
+            return None
+        mapping = (
+            self._through(stage, max(read, key=lambda load: load.tensor.meta.numel)) if read else self._beside(stage)
+        )
+        fit = self.fitting(stage, mapping) if mapping is not None else None
+        return fit[0].with_member(stage, fit[1]) if fit else None
+
+    def with_member(self, stage: Stage, mapping: Mapped) -> Self | None:
+        aligned = True
+
+        def inline(node: Any) -> Expr:
+            nonlocal aligned
+            member = self.members.get(node.tensor) if isinstance(node, Load) else None
+            if member is None:
+                return node
+            aligned &= node is member.place
+            return rounded(member.value, node.tensor.meta.dtype) if node.tensor in self.narrowed else member.value
+
+        place = rewrite(stage.target[stage.at or [axis.index for axis in stage.axes]], mapping)
+        reduction = stage.reduction and rewrite(stage.reduction, mapping, inline)
+        member = Member(stage, place, rewrite(stage.value, mapping, inline), reduction)  # type: ignore[arg-type]
+        twin = copy.copy(self)
+        twin.members = {**self.members, stage.target: member}
+        return twin if aligned else None
+
+    def _through(self, stage: Stage, load: Load) -> Mapped | None:
+        """Match axes through a load that visits each element of a member once."""
+        shape = load.tensor.shape
+        wanted, held = flatten(load.indices, shape), flatten(self.members[load.tensor].place.indices, shape)
+        values, reach = [], 1
+        for atom, scale in sorted(wanted.terms, key=lambda term: term[1]):
+            if (piece := as_piece(atom)) is None or scale != reach:
+                return None
+            values.append((piece, held // scale % piece.extent))
+            reach *= piece.extent
+        if wanted.constant or reach != math.prod(shape):
+            return None
+        axes, gaps = domain_of(stage), []
+        for axis in axes:
+            if (missing := missing_pieces(axis, (piece for piece, _ in values))) is None:
+                return None
+            gaps += missing
+        if gaps:
+            sizes = [piece.extent for piece in gaps]
+            if held.axes - self.outer_axes() or (spare := self.spare_axis(math.prod(sizes))) is None:
+                return None
+            values += zip(gaps, unflatten(spare.index, sizes))
+        return assemble(axes, values)
+
+    def outer_axes(self) -> frozenset[Axis]:
+        """Those that a spare axis may run within."""
+        return frozenset()
+
+    def _beside(self, stage: Stage) -> Mapped | None:
+        """Match axes with a member of the same shape that reads some of the same data."""
+        sources = {load.tensor for load in stage.loads}
+        for member in self.members.values():
+            if member.stage.target.shape == stage.target.shape and sources & {
+                load.tensor for load in member.stage.loads
+            }:
+                mapping = dict(zip(stage.axes, member.place.indices))
+                if not isinstance(stage.reduction, Reduce):
+                    return mapping
+                if (spare := self.spare_axis(stage.reduction.extent)) is not None:
+                    return mapping | {stage.reduction.over[0]: spare.index}
+        return None
+
+
+def domain_of(stage: Stage) -> tuple[Axis, ...]:
+    return (*stage.axes, *(stage.reduction.over if isinstance(stage.reduction, Reduce) else ()))
+
+
+def _spread(axes: Sequence[Axis], flat: Axis) -> Mapped:
+    return dict(zip(axes, unflatten(flat.index, [axis.extent for axis in axes])))
+
+
+def _reduced_axes(stage: Stage, mapping: Mapped) -> frozenset[Axis] | None:
+    """The group's axes that a stage's reduction runs over, if it takes each of them whole."""
+    assert isinstance(stage.reduction, Reduce)
+    over = mapping[stage.reduction.over[0]].axes
+    whole = math.prod(axis.extent for axis in over) == stage.reduction.extent
+    return over if whole and not any(over & mapping[axis].axes for axis in stage.axes) else None
+
+
+class RowsGroup(Group):
+    """Independent rows. Within a row, work runs along a column axis: there is one for each length."""
+
+    def __init__(self, row: Axis, narrowed: frozenset[Tensor], split: int | None) -> None:
+        """`split` is the length of the columns that several programs share, if any do."""
+        super().__init__(narrowed)
+        self.row, self.split = row, split
+        self.columns: dict[int, Axis] = {}
+
+    @classmethod
+    def of(cls, stage: Stage, narrowed: frozenset[Tensor] = frozenset(), split: int | None = None) -> "RowsGroup":
+        work = stage.reduction
+        along = work.over[0] if isinstance(work, Reduce) else work.axis if work else None
+        others = [axis for axis in stage.axes if axis is not along]
+        group = cls(Axis("row", math.prod(axis.extent for axis in others)), narrowed, split)
+        mapping = _spread(others, group.row) | ({along: group.spare_axis(along.extent).index} if along else {})
+        return group.with_member(stage, mapping)  # type: ignore[return-value]
+
+    @property
+    def used_columns(self) -> list[Axis]:
+        used = {axis for member in self.members.values() for axis in member.place.axes}
+        used.update(axis for m in self.members.values() if isinstance(m.reduction, Reduce) for axis in m.reduction.over)
+        return [axis for axis in self.columns.values() if axis in used]
+
+    @property
+    def longest(self) -> Axis | None:
+        return max(self.used_columns, key=lambda axis: axis.extent, default=None)
+
+    def spare_axis(self, extent: int) -> Axis:
+        return self.columns.setdefault(extent, Axis("col", extent))
+
+    def outer_axes(self) -> frozenset[Axis]:
+        return self.row.axes
+
+    def is_unfinished(self, member: Member) -> bool:
+        return isinstance(member.reduction, Reduce) and member.reduction.extent == self.split
+
+    def fitting(self, stage: Stage, mapping: Mapped) -> "tuple[Self, Mapped] | None":
+        if isinstance(stage.reduction, Scan):
+            along = mapping[stage.reduction.axis].atom
+            others = (mapping[axis].axes for axis in stage.axes if axis is not stage.reduction.axis)
+            fits = along in self.columns.values() and all(axes <= {self.row} for axes in others)
+        elif isinstance(stage.reduction, Reduce):
+            over = _reduced_axes(stage, mapping)
+            fits = over is not None and self.row not in over and stage.target.meta.numel == self.row.extent
+        else:
+            fits = True
+        return (self, mapping) if fits else None
+
+    def joined(self, stage: Stage) -> Self | None:
+        return super().joined(stage) or self._regrouped_around(stage)
+
+    def _regrouped_around(self, stage: Stage) -> Any:
+        """Pointwise members have no rows of their own, so they take those of a reduction that reads them."""
+        read = next((load for load in stage.loads if load.tensor in self.members), None)
+        flat = all(member.reduction is None and member.place.axes <= {self.row} for member in self.members.values())
+        if read is None or stage.reduction is None or not flat or self._through(stage, read) is None:
+            return None
+        in_order = flatten(self.members[read.tensor].place.indices, read.tensor.shape) is self.row.index
+        if not in_order or math.prod(axis.extent for axis in domain_of(stage)) != self.row.extent:
+            return None
+        group = RowsGroup.of(stage, self.narrowed, self.split)
+        seed = group.members[stage.target]
+        load = next(load for load in Stage(stage.target, (), seed.value).loads if load.tensor is read.tensor)
+        group.members = self.substituted({self.row: flatten(load.indices, load.tensor.shape)}).members
+        return Group.joined(group, stage)
+
+
+class ProductGroup(Group):
+    """A contraction and its epilogue. A side of the tile may be cut in two, for reductions over short runs of it."""
+
+    def __init__(self, product: Product, narrowed: frozenset[Tensor], blocks: tuple[int, int]) -> None:
+        super().__init__(narrowed)
+        self.product, self.blocks = product, blocks
+        self.sides: tuple[tuple[Axis, ...], ...] = ((product.m,), (product.n,))
+        axes = (product.batch, product.m, product.n)
+        self.total: Expr = Tensor("total", Meta.dense(tuple(axis.extent for axis in axes), FLOAT))[
+            [a.index for a in axes]
+        ]
+        stage = product.stage
+        self.members = {stage.target: Member(stage, stage.target[product.at], product.finished(self.total))}
+
+    def spare_axis(self, extent: int) -> None:
+        return None
+
+    def spanned_sides(self, reduce: Reduce) -> list[int]:
+        """The sides along which the reduction runs beyond one tile."""
+        lengths = (self.product.m.extent, self.product.n.extent)
+        return [side for side in (0, 1) if self.sides[side][0] in reduce.over and lengths[side] > self.blocks[side]]
+
+    def is_unfinished(self, member: Member) -> bool:
+        return isinstance(member.reduction, Reduce) and bool(self.spanned_sides(member.reduction))
+
+    def fitting(self, stage: Stage, mapping: Mapped) -> "tuple[Self, Mapped] | None":
+        if stage.reduction is None:
+            return self, mapping
+        if isinstance(stage.reduction, Scan):
+            return None
+        group, run = self, mapping[stage.reduction.over[0]].atom
+        if isinstance(run, Digit) and run.divisor == 1 and run.modulus and run.modulus & (run.modulus - 1) == 0:
+            for side, (axis, *inner) in enumerate(self.sides):
+                whole = not inner and run.base.atom is axis and axis.extent % run.modulus == 0
+                if whole and run.modulus < self.blocks[side] and len(self.sides[1 - side]) == 1:
+                    cut = (Axis("group", axis.extent // run.modulus), Axis("member", run.modulus))
+                    change = {axis: cut[0].index * run.modulus + cut[1].index}
+                    group = self.substituted(change)
+                    group.total = rewrite(self.total, change)
+                    group.sides = (cut, self.sides[1]) if side == 0 else (self.sides[0], cut)
+                    mapping = {
+                        key: index.mapped(lambda a: change.get(a, a.index), lambda v: v)
+                        for key, index in mapping.items()
+                    }  # noqa: B023
+        over = _reduced_axes(stage, mapping)
+        return (group, mapping) if over and self.product.batch not in over else None
+
+    def _beside(self, stage: Stage) -> None:
+        return None
+
+
+def grown(group: Group, later: Sequence[Stage]) -> Any:
+    """The group with every one of the `later` stages that can join it."""
+    if any(member.stage.at for member in group.members.values()):
+        return group
+    waiting: set[Tensor] = set()
+    for stage in later:
+        ready = stage.at is None and not any(load.tensor in waiting for load in stage.loads)
+        joined = group.joined(stage) if ready and len(group.members) < MAX_MEMBERS and not as_product(stage) else None
+        if joined is None:
+            waiting.add(stage.target)
+        group = joined or group
+    return group
+
+
+def remaining(group: Group, stages: Iterable[Stage]) -> list[Stage]:
+    taken = {member.stage for member in group.members.values()}
+    return [stage for stage in stages if stage not in taken]
+
+
+def contractions_last(stages: Sequence[Stage]) -> list[Stage]:
+    """Reorder so that whatever an epilogue might read, and that does not need the contraction, is ready before it."""
+    depth: dict[Tensor, int] = {}
+    keys = []
+    for stage in stages:
+        below = max((depth.get(tensor, 0) for tensor in (stage.target, *(load.tensor for load in stage.loads))))
+        depth[stage.target] = below + (as_product(stage) is not None)
+        keys.append(depth[stage.target])
+    return [stage for _, stage in sorted(zip(keys, stages), key=lambda pair: pair[0])]

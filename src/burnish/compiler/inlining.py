@@ -1,0 +1,146 @@
+"""Deciding which stages get a tensor. The rest are substituted into their readers."""
+
+import collections
+import itertools
+from collections.abc import Container
+from dataclasses import replace
+from typing import Any
+
+from burnish.compiler.ir.expr import (
+    FLOAT,
+    ROUNDINGS,
+    Expr,
+    Load,
+    Op,
+    Program,
+    Reduce,
+    Stage,
+    Tensor,
+    find,
+    indices_of,
+    rewrite,
+    walk,
+)
+from burnish.compiler.ir.index import Axis, constant
+from burnish.compiler.ir.reductions import merged
+from burnish.compiler.product import MIN_DEPTH, as_product
+from burnish.graph.graph import Names
+from burnish.problem.tensors import Meta
+
+MAX_NODES = 200
+"""A larger expression is stored."""
+MAX_SHARED_LOADS = 8
+"""So is one that reads more than this and is itself read more than once, as a stencil's time step is."""
+_FREE = ("cast", *ROUNDINGS.values())
+_COSTLY = ("exp", "log", "log1p", "expm1", "sin", "cos", "tan", "pow", "tanh", "erf", "atan2", "mish")
+
+
+def simplify(program: Program, names: Names) -> Program:
+    written = {stage.target for stage in program.stages if stage.at}
+    frozen, readers = set(program.frozen), collections.defaultdict(list)
+    for stage in _live(list(program.stages), program):
+        for load in stage.loads:
+            readers[load.tensor].append(stage)
+        if frozen and stage.target not in written | program.outputs and _only_reads(stage, frozen):
+            frozen.add(stage.target)
+
+    inlined: dict[Tensor, Stage] = {}
+    kept: dict[Tensor, Stage] = {}
+    products: set[Tensor] = set()
+    stages: list[Stage] = []
+
+    def substitute(node: Any) -> Expr:
+        return (
+            inlined[node.tensor].value_at(node.indices) if isinstance(node, Load) and node.tensor in inlined else node
+        )
+
+    for original in _live(list(program.stages), program):
+        stage = unrolled(original.with_loads(substitute), products)
+        stage, recomputed = _recompute_gathered(stage, kept, products, names)
+        stages += recomputed
+        target, uses = stage.target, readers[stage.target]
+        if as_product(stage):
+            products.add(target)
+        needed = stage.reduction or target in program.outputs or target in written
+        if needed or _worth_storing(stage, uses, frozen, kept):
+            if not needed and target in frozen and target.meta.nbytes <= 2**16 and target.meta.dtype.is_floating_point:
+                stage, inlined[target] = _widened(stage)
+                frozen.add(stage.target)
+            stages.append(stage)
+            kept[stage.target] = stage
+        else:
+            inlined[target] = stage
+    return Program(tuple(_live(stages, program)), program.outputs, frozenset(frozen))
+
+
+def _only_reads(stage: Stage, tensors: set[Tensor]) -> bool:
+    return all(load.tensor in tensors for load in stage.loads)
+
+
+def _live(stages: list[Stage], program: Program) -> list[Stage]:
+    defined = {stage.target for stage in stages if not stage.at}
+    needed, live = set(program.outputs), []
+    for stage in reversed(stages):
+        if stage.target in needed or stage.target not in defined:
+            needed.update(load.tensor for load in stage.loads)
+            live.append(stage)
+    return live[::-1]
+
+
+def _widened(stage: Stage) -> tuple[Stage, Stage]:
+    """Store a small constant in fp32. Returns the stage that does, and the old one reading from it."""
+    wide = Tensor(stage.target.name, Meta.dense(stage.target.shape, FLOAT))
+    return replace(stage, target=wide), replace(stage, value=wide[indices_of(stage.axes)])
+
+
+def _worth_storing(stage: Stage, uses: list[Stage], frozen: set[Tensor], kept: dict[Tensor, Stage]) -> bool:
+    work = [node for node in find(Op, stage.value) if node.name not in _FREE]
+    if not work or not stage.loads or stage.target.meta.overlaps:
+        return False
+    if stage.target in frozen:  # worked out once, unless that unpacks it into something larger
+        sources = sum(tensor.meta.nbytes for tensor in {load.tensor for load in stage.loads})
+        return any(use.target not in frozen for use in uses) and stage.target.meta.nbytes <= max(sources, 2**16)
+    if sum(1 for _ in walk([stage.value])) > MAX_NODES or (len(stage.loads) > MAX_SHARED_LOADS and len(uses) > 1):
+        return True
+    # Costly work that a much larger stage would repeat. Work on a row's statistics stays with the row.
+    widest = max(use.target.meta.numel for use in uses)
+    broadcast = widest >= max(8 * stage.target.meta.numel, 2**21)
+    on_statistics = any(load.tensor in kept and kept[load.tensor].reduction for load in stage.loads)
+    return broadcast and not on_statistics and any(node.name in _COSTLY for node in work)
+
+
+def unrolled(stage: Stage, products: Container[Tensor] = ()) -> Stage:
+    """Write out a short reduction, unless a contraction's tile can do it in place."""
+    reduce = stage.reduction
+    if not isinstance(reduce, Reduce) or reduce.extent >= MIN_DEPTH:
+        return stage
+    read = [load for load in stage.loads if load.tensor in products]
+    if (
+        len(read) == 1
+        and reduce.extent in (2, 4, 8)
+        and read[0].tensor.meta.numel == stage.target.meta.numel * reduce.extent
+    ):
+        return stage
+    points = itertools.product(*(map(constant, range(axis.extent)) for axis in reduce.over))
+    states = [tuple(rewrite(part, dict(zip(reduce.over, point))) for part in reduce.state) for point in points]
+    value = merged(reduce.kind, states)[reduce.part]
+    return replace(stage, value=rewrite(stage.value, {}, lambda node: value if isinstance(node, Reduce) else node))
+
+
+def _recompute_gathered(
+    stage: Stage, kept: dict[Tensor, Stage], products: set[Tensor], names: Names
+) -> tuple[Stage, list[Stage]]:
+    """Work out again the few elements that a stage gathers from a contraction, so that nothing need store it whole."""
+    extra: dict[Load, Stage] = {}
+    for load in stage.loads if stage.reduction is None and stage.at is None else ():
+        if load.tensor in products and load.children and 64 * stage.target.meta.numel <= load.tensor.meta.numel:
+            source = kept[load.tensor]
+            assert isinstance(source.reduction, Reduce)
+            axes = {axis: Axis(axis.name, axis.extent).index for axis in source.reduction.over}
+            value = rewrite(source.value, axes | dict(zip(source.axes, load.indices)))
+            target = Tensor(names.fresh(f"{load.tensor.name}_picked"), Meta.dense(stage.target.shape, FLOAT))
+            extra[load] = Stage(target, stage.axes, value)
+    if not extra:
+        return stage, []
+    at = indices_of(stage.axes)
+    return stage.with_loads(lambda node: extra[node].target[at] if node in extra else node), list(extra.values())

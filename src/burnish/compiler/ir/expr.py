@@ -1,0 +1,378 @@
+"""Expressions, stages and programs.
+
+A stage defines one tensor as `target[i…] = value`, where the value may reduce over further axes. Views, padding,
+concatenation and gathers are all in the indices of loads. A contraction is a sum over a product, like any other sum.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from burnish.compiler.ir.index import Axis, Index, weighted
+from burnish.compiler.ir.interned import Interned
+from burnish.problem.tensors import Meta
+
+FLOAT = torch.float32
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+E = TypeVar("E", bound="Expr")
+
+
+def computed_as(dtype: torch.dtype) -> torch.dtype:
+    """16-bit floats are a way to store values. Arithmetic on them is done in fp32."""
+    return FLOAT if dtype.is_floating_point else dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    meta: Meta
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.meta.shape
+
+    def __getitem__(self, indices: Sequence[Index]) -> "Load":
+        return Load(self, tuple(indices))
+
+
+class Expr(metaclass=Interned):
+    """One value for each setting of its free axes."""
+
+    dtype: torch.dtype
+
+    @property
+    def children(self) -> tuple["Expr", ...]:
+        return ()
+
+    @functools.cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(child.axes for child in self.children))
+
+    def __add__(self, other: Any) -> "Expr":
+        return op("add", self, other)
+
+    def __radd__(self, other: Any) -> "Expr":
+        return op("add", other, self)
+
+    def __sub__(self, other: Any) -> "Expr":
+        return op("sub", self, other)
+
+    def __rsub__(self, other: Any) -> "Expr":
+        return op("sub", other, self)
+
+    def __mul__(self, other: Any) -> "Expr":
+        return op("mul", self, other)
+
+    def __rmul__(self, other: Any) -> "Expr":
+        return op("mul", other, self)
+
+    def __truediv__(self, other: Any) -> "Expr":
+        return op("div", self, other)
+
+    def __and__(self, other: Any) -> "Expr":
+        return op("and", self, other)
+
+    def __or__(self, other: Any) -> "Expr":
+        return op("or", self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    value: bool | int | float
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Expr):
+    """An index, as a value."""
+
+    index: Index
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return torch.int32 if max(map(abs, self.index.bounds)) < 2**31 - 1 else torch.int64
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return tuple(lookup.value for lookup in self.index.lookups())
+
+    @functools.cached_property
+    def axes(self) -> frozenset[Axis]:
+        return self.index.axes
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """An element of a tensor. Outside the tensor's bounds it is unspecified, but safe to compute and discard."""
+
+    tensor: Tensor
+    indices: tuple[Index, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return computed_as(self.tensor.meta.dtype)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return tuple(lookup.value for index in self.indices for lookup in index.lookups())
+
+    @functools.cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(index.axes for index in self.indices))
+
+    @functools.cached_property
+    def offset(self) -> Index:
+        return weighted(self.indices, self.tensor.meta.strides)
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Expr):
+    """A pointwise operation from `emit.maths`. Build it with `op`."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: torch.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Expr):
+    """One part of a reduction's state. `ir.reductions` says what the states of each kind are."""
+
+    kind: str
+    over: tuple[Axis, ...]
+    state: tuple[Expr, ...]  # of each single element
+    part: int
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.state[self.part].dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.state
+
+    @functools.cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(part.axes for part in self.state)) - set(self.over)
+
+    @property
+    def parts(self) -> tuple["Reduce", ...]:
+        return tuple(Reduce(self.kind, self.over, self.state, part) for part in range(len(self.state)))
+
+    @property
+    def extent(self) -> int:
+        return math.prod(axis.extent for axis in self.over)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Expr):
+    """The sum or product of `value` along `axis`, up to and including the current position."""
+
+    kind: str
+    axis: Axis
+    value: Expr
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    @functools.cached_property
+    def axes(self) -> frozenset[Axis]:
+        return self.value.axes | {self.axis}
+
+
+@dataclass(frozen=True, eq=False)
+class Held(Expr):
+    """A value that a kernel already has in registers, such as an accumulator."""
+
+    token: object
+    dtype: torch.dtype
+    varies: frozenset[Axis]
+
+    @functools.cached_property
+    def axes(self) -> frozenset[Axis]:
+        return self.varies
+
+
+def const(value: Any, dtype: torch.dtype) -> Const:
+    dtype = computed_as(dtype)
+    return Const(float(value) if dtype == FLOAT else bool(value) if dtype == torch.bool else int(value), dtype)
+
+
+def op(name: str, *operands: Any) -> Expr:
+    """Python numbers take the dtype of the other operands, which must all have the same."""
+    values = operands[1:] if name == "where" else operands
+    dtype = next(value.dtype for value in values if isinstance(value, Expr))
+    args = tuple(operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands)
+    return _simplified(name, args) or Op(name, args, torch.bool if name in COMPARISONS else dtype)
+
+
+def _simplified(name: str, args: tuple[Expr, ...]) -> Expr | None:
+    first, last = args[0], args[-1]
+    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "and": 1 if first.dtype == torch.bool else None}.get(
+        name
+    )
+    if isinstance(last, Const) and last.value == neutral:
+        return first
+    if isinstance(first, Const) and first.value == neutral and name not in ("sub", "div"):
+        return last
+    if name == "where" and (isinstance(first, Const) or args[1] is last):
+        return args[1] if isinstance(first, Const) and first.value else last
+    if name in ("floor", "ceil", "trunc", "round") and (exact := _divided_exactly(first)) is not first:
+        return Op(name, (exact,), FLOAT)
+    return None
+
+
+def _divided_exactly(value: Expr) -> Expr:
+    """Ahead of rounding to an integer, the last bit of a quotient decides the result."""
+    if isinstance(value, Op) and value.name in ("div", "add", "sub", "maximum", "minimum"):
+        name = "divide_exactly" if value.name == "div" else value.name
+        return Op(name, tuple(map(_divided_exactly, value.args)), value.dtype)
+    return value
+
+
+def cast(value: Expr, dtype: torch.dtype) -> Expr:
+    dtype = computed_as(dtype)
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, Const) and (dtype in (FLOAT, torch.bool) or 0 <= value.value < 128):
+        return const(value.value, dtype)
+    if dtype == torch.bool:
+        return op("ne", value, 0)
+    return Op("cast", (value if dtype == FLOAT else _divided_exactly(value),), dtype)
+
+
+ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
+
+
+def rounded(value: Expr, dtype: torch.dtype) -> Expr:
+    """The nearest value that `dtype` can hold."""
+    name = ROUNDINGS.get(dtype)
+    return value if name is None or (isinstance(value, Op) and value.name == name) else op(name, value)
+
+
+def position(index: Index) -> Expr:
+    return (
+        Position(index) if index.terms else const(index.constant, torch.int32 if index.within(2**31) else torch.int64)
+    )
+
+
+def inside(index: Index, extent: int) -> Expr:
+    """Whether `0 <= index < extent`."""
+    low, high = index.bounds
+    if high < 0 or low >= extent:
+        return const(False, torch.bool)
+    result: Expr = const(True, torch.bool)
+    if low < 0:
+        result &= op("ge", position(index), 0)
+    if high >= extent:
+        result &= op("lt", position(index), extent)
+    return result
+
+
+def in_bounds(load: Load) -> Expr:
+    checks = (inside(index, size) for index, size in zip(load.indices, load.tensor.shape))
+    return functools.reduce(Expr.__and__, checks, const(True, torch.bool))
+
+
+def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Every node once, children first."""
+    seen: set[Expr] = set()
+
+    def visit(node: Expr) -> Iterator[Expr]:
+        if node not in seen:
+            seen.add(node)
+            for child in node.children:
+                yield from visit(child)
+            yield node
+
+    for root in roots:
+        yield from visit(root)
+
+
+def find(kind: type[E], *roots: Expr) -> list[E]:
+    return [node for node in walk(roots) if isinstance(node, kind)]
+
+
+def rewrite(root: Expr, axes: Mapping[Axis, Index], leaf: Callable[[Any], Expr] = lambda node: node) -> Expr:
+    """Substitute for axes, those of reductions too. Each load and reduction then goes through `leaf`."""
+
+    @functools.cache
+    def index(old: Index) -> Index:
+        return old.mapped(lambda axis: axes.get(axis, axis.index), visit)
+
+    @functools.cache
+    def visit(node: Expr) -> Expr:
+        match node:
+            case Position():
+                return position(index(node.index))
+            case Load():
+                return leaf(Load(node.tensor, tuple(map(index, node.indices))))
+            case Op(name="cast"):
+                return cast(visit(node.args[0]), node.dtype)
+            case Op():
+                return op(node.name, *map(visit, node.args))
+            case Reduce():
+                over = sorted({new for axis in node.over for new in index(axis.index).axes}, key=lambda a: a.serial)
+                return leaf(Reduce(node.kind, tuple(over), tuple(map(visit, node.state)), node.part))
+            case Scan():
+                return Scan(node.kind, index(node.axis.index).atom, visit(node.value))
+        return node
+
+    return visit(root)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`target[axes] = value`; or, with `at`, an indexed store `target[at] = value` into a tensor that exists."""
+
+    target: Tensor
+    axes: tuple[Axis, ...]
+    value: Expr
+    at: tuple[Index, ...] | None = None
+    accumulates: bool = False
+
+    @functools.cached_property
+    def loads(self) -> list[Load]:
+        return find(Load, self.value, *(Load(self.target, self.at).children if self.at else ()))
+
+    @functools.cached_property
+    def reduction(self) -> Reduce | Scan | None:
+        """A stage has at most one."""
+        return next((node for node in walk([self.value]) if isinstance(node, (Reduce, Scan))), None)
+
+    def value_at(self, indices: Sequence[Index]) -> Expr:
+        return rewrite(self.value, dict(zip(self.axes, indices)))
+
+    def with_loads(self, leaf: Callable[[Any], Expr]) -> "Stage":
+        at = self.at and tuple(
+            index.mapped(lambda axis: axis.index, lambda v: rewrite(v, {}, leaf)) for index in self.at
+        )
+        return replace(self, value=rewrite(self.value, {}, leaf), at=at)
+
+
+def axes_for(shape: Sequence[int]) -> tuple[Axis, ...]:
+    return tuple(Axis(f"i{dim}", size) for dim, size in enumerate(shape))
+
+
+def indices_of(axes: Iterable[Axis]) -> tuple[Index, ...]:
+    return tuple(axis.index for axis in axes)
+
+
+@dataclass(frozen=True)
+class Program:
+    stages: tuple[Stage, ...]
+    outputs: frozenset[Tensor]
+    frozen: frozenset[Tensor]  # the weights, and whatever follows from them alone

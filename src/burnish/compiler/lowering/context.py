@@ -1,0 +1,188 @@
+"""Running nodes on meta tensors while recording a stage for each operator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from burnish import torch_private
+from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, cast, const, indices_of, rounded
+from burnish.compiler.ir.index import Axis, Index, constant, unflatten, weighted
+from burnish.errors import describe
+from burnish.graph.execute import on_meta
+from burnish.graph.graph import Graph, Names, Node, Ref
+from burnish.problem.tensors import Meta
+from burnish.torch_private import OpOverload, TorchDispatchMode, pytree
+
+DTYPES = (
+    *(torch.float32, torch.bfloat16, torch.float16),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+)
+
+Rule = Callable[..., Any]
+"""Takes the `Lowering`, the result's `Meta` (or a list of them), then the operator's arguments in schema order."""
+
+RULES: dict[str, Rule] = {}
+
+
+class Unsupported(Exception):
+    """The node stays a PyTorch call."""
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register for `add` (every overload), `max.dim` (one), or `prims.iota`."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def broadcast(operand: Any, indices: Sequence[Index], dtype: torch.dtype) -> Expr:
+    """An element of a tensor or number under PyTorch's broadcasting, in `dtype`."""
+    if not isinstance(operand, Tensor):
+        return const(operand, dtype)
+    own = indices[len(indices) - len(operand.shape) :]
+    return cast(operand[[index if size > 1 else constant(0) for index, size in zip(own, operand.shape)]], dtype)
+
+
+class Lowering(TorchDispatchMode):
+    def __init__(self, graph: Graph, names: Names, tf32: tuple[bool, bool]) -> None:
+        """`tf32` says whether fp32 matrix products, and fp32 convolutions, may round their operands to TF32."""
+        super().__init__()
+        self.graph, self.names, self.readers = graph, names, graph.readers()
+        self.tf32_products, self.tf32_convolutions = tf32
+        self.stages: list[Stage] = []
+        self.tensors: dict[str, Tensor] = {}  # by their names in the graph
+        self.node: Node | None = None
+        self._stand_ins: dict[int, tuple[torch.Tensor, Tensor]] = {}
+        self._private: set[int] = set()  # stand-ins that nothing aliases, which a decomposition may update in place
+
+    @property
+    def node_dtype(self) -> torch.dtype:
+        """The precision that the user sees this node's result in, whatever its decomposition works in."""
+        assert self.node is not None
+        return self.graph.metas[self.node.outputs[0]].dtype
+
+    def tensor(self, name: str) -> Tensor:
+        """A value of the graph. One that no node here has defined is an input."""
+        if name not in self.tensors:
+            self.tensors[name] = Tensor(name, _checked(self.graph.metas[name]))
+        return self.tensors[name]
+
+    def define(
+        self, meta: Meta, value: Callable[[tuple[Index, ...]], Expr], axes: tuple[Axis, ...] | None = None
+    ) -> Tensor:
+        assert self.node is not None
+        axes = axes_for(meta.shape) if axes is None else axes
+        target = Tensor(self.names.fresh(self.node.op), Meta.dense(_checked(meta).shape, meta.dtype))
+        self.stages.append(Stage(target, axes, cast(value(indices_of(axes)), meta.dtype)))
+        return target
+
+    def lower(self, node: Node) -> None:
+        metas = self.graph.metas
+        if node.overload is None or node.is_random or not node.outputs:
+            raise Unsupported(node.target)
+        needed = [name for name in node.outputs if not node.unpacks or name in self.readers]
+        if any(name not in metas or not metas[name].numel for name in (*node.reads, *needed)):
+            raise Unsupported("a tensor is empty, or its shape depends on values")
+        self.node, self._private = node, set()
+        args, kwargs = on_meta(self.graph, node)
+        stand_ins = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        refs = [leaf for leaf in pytree.tree_leaves((node.args, dict(node.kwargs))) if isinstance(leaf, Ref)]
+        self._record(stand_ins, [self.tensor(ref.name) for ref in refs])
+        try:
+            result = self.__torch_dispatch__(node.overload, (), args, kwargs)
+        except (
+            RuntimeError,
+            TypeError,
+            AssertionError,
+        ) as error:  # from PyTorch's own meta functions and decompositions
+            raise Unsupported(describe(error)) from error
+        for name, stand_in in zip(node.outputs, result if node.unpacks else [result]):
+            if name in needed:
+                self._name(node, name, self._tensor_behind(stand_in))
+
+    def _name(self, node: Node, name: str, source: Tensor) -> None:
+        """Give a result the name and layout that it has in the graph."""
+        if node.writes:
+            self.tensors[name] = source
+            return
+        meta = self.graph.metas[name]
+        if meta.shape != source.shape:
+            raise Unsupported(f"the decomposition of {node.op} has another shape")
+        target = self.tensors[name] = Tensor(name, _checked(meta))
+        last = self.stages[-1] if self.stages else None
+        if last and last.target is source and last.reduction and not node.unpacks and source.meta.dtype == meta.dtype:
+            self.stages[-1] = replace(last, target=target)
+            return
+        axes = axes_for(meta.shape)
+        value = cast(source[indices_of(axes)], meta.dtype)
+        explicit = node.op == "_to_copy" and self.tensor(node.reads[0]).meta.dtype != meta.dtype
+        self.stages.append(Stage(target, axes, rounded(value, meta.dtype) if explicit else value))
+
+    def _tensor_behind(self, stand_in: Any) -> Tensor:
+        if id(stand_in) not in self._stand_ins:
+            raise Unsupported("a decomposition made a tensor out of sight")
+        return self._stand_ins[id(stand_in)][1]
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = str(func).removeprefix("aten.")
+        family = name.rpartition(".")[0]
+        found = RULES.get(name) or RULES.get(family)
+        if found is None and (family in ("reshape", "_unsafe_view") or torch_private.is_always_view(func)):
+            return self._view(func, args, kwargs)
+        if found is None and torch_private.writes_arguments(func):
+            return self._in_place(family, name.rpartition(".")[2], args, kwargs)
+        if found is None:
+            with self:
+                result = torch_private.decompose(func, args, kwargs)
+            if result is NotImplemented:
+                raise Unsupported(name)
+            return result
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": "meta"}
+        result = func(*args, **kwargs)
+        named = torch_private.named_arguments(func, args, kwargs)
+        operands = pytree.tree_map_only(torch.Tensor, self._tensor_behind, list(named.values()))
+        self._record(result, found(self, pytree.tree_map(Meta.of, result), *operands))
+        self._private.update(map(id, pytree.tree_leaves(result)))
+        return result
+
+    def _record(self, stand_ins: Any, tensors: Any) -> None:
+        for stand_in, tensor in zip(pytree.tree_leaves(stand_ins), pytree.tree_leaves(tensors), strict=True):
+            self._stand_ins[id(stand_in)] = (stand_in, tensor)
+
+    def _view(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Every view at once: taken of a dense tensor, its strides and offset say which element each index means."""
+        source = self._tensor_behind(args[0])
+        views = pytree.tree_leaves(func(Meta.dense(source.shape, source.meta.dtype).empty(), *args[1:], **kwargs))
+        if "as_strided" in str(func) or any(view.dtype != source.meta.dtype for view in views):
+            raise Unsupported(f"{func} depends on the layout in memory")
+
+        def element(view: torch.Tensor) -> Callable[[tuple[Index, ...]], Expr]:
+            return lambda at: source[unflatten(weighted(at, view.stride()) + int(view.storage_offset()), source.shape)]
+
+        result = pytree.tree_map(lambda view: view.detach(), func(*args, **kwargs))  # never the argument itself
+        self._private.discard(id(args[0]))
+        self._record(result, [self.define(Meta.of(view), element(view)) if view.numel() else source for view in views])
+        return result
+
+    def _in_place(self, family: str, overload: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        functional = getattr(getattr(torch.ops.aten, family.removesuffix("_"), None), overload, None)
+        if id(args[0]) not in self._private or functional is None or not family.endswith("_"):
+            raise Unsupported(f"{family} writes to a tensor that others may see")
+        result = self.__torch_dispatch__(functional, (), args, kwargs)
+        if result.shape != args[0].shape:
+            raise Unsupported(f"{family} changes a shape in place")
+        self._record(args[0], self._tensor_behind(result))
+        return args[0]
+
+
+def _checked(meta: Meta) -> Meta:
+    if meta.dtype not in DTYPES:
+        raise Unsupported(str(meta.dtype))
+    return meta

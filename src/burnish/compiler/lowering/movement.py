@@ -1,0 +1,139 @@
+"""Rules for operators that only move elements: each is a map of indices."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, in_bounds, indices_of, inside, op
+from burnish.compiler.ir.index import Index, Lookup
+from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
+from burnish.problem.tensors import Meta
+
+At = tuple[Index, ...]
+
+
+def replaced(at: Sequence[Index], dim: int, index: Index) -> At:
+    dim %= len(at)
+    return (*at[:dim], index, *at[dim + 1 :])
+
+
+def padded(x: Tensor, at: Sequence[Index], fill: Any) -> Expr:
+    """An element of `x`, or `fill` outside it."""
+    return op("where", in_bounds(x[at]), x[at], fill)
+
+
+@rule("cat")
+def _cat(lowering: Lowering, out: Meta, tensors: list[Tensor], dim: int) -> Tensor:
+    if len(tensors) > 8:
+        raise Unsupported("every element would test every piece")
+    starts = list(itertools.accumulate((tensor.shape[dim] for tensor in tensors), initial=0))
+
+    def value(at: At) -> Expr:
+        pieces = [broadcast(t, replaced(at, dim, at[dim] - start), out.dtype) for t, start in zip(tensors, starts)]
+        result = pieces[-1]
+        for piece, end in zip(pieces[-2::-1], starts[-2::-1]):
+            result = op("where", inside(at[dim], end), piece, result)
+        return result
+
+    return lowering.define(out, value)
+
+
+@rule("constant_pad_nd")
+def _pad(lowering: Lowering, out: Meta, x: Tensor, widths: list[int], fill: Any) -> Tensor:
+    before = [0] * (len(x.shape) - len(widths) // 2) + widths[-2::-2]
+    return lowering.define(out, lambda at: padded(x, [index - width for index, width in zip(at, before)], fill))
+
+
+@rule("flip", "prims.rev")
+def _flip(lowering: Lowering, out: Meta, x: Tensor, dims: list[int]) -> Tensor:
+    def value(at: At) -> Expr:
+        for dim in dims if at else ():
+            at = replaced(at, dim, at[dim] * -1 + (x.shape[dim] - 1))
+        return x[at]
+
+    return lowering.define(out, value)
+
+
+@rule("roll")
+def _roll(lowering: Lowering, out: Meta, x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    if not dims:
+        raise Unsupported("a roll of the flattened tensor")
+
+    def value(at: At) -> Expr:
+        for shift, dim in zip(shifts, dims):
+            at = replaced(at, dim, (at[dim] - shift) % x.shape[dim])
+        return x[at]
+
+    return lowering.define(out, value)
+
+
+@rule("repeat")
+def _repeat(lowering: Lowering, out: Meta, x: Tensor, _: list[int]) -> Tensor:
+    skipped = len(out.shape) - len(x.shape)
+    return lowering.define(out, lambda at: x[[index % size for index, size in zip(at[skipped:], x.shape)]])
+
+
+def _lookup(indices: Tensor, at: Sequence[Index], extent: int) -> Index:
+    if indices.meta.dtype not in (torch.int32, torch.int64):
+        raise Unsupported("indexing with a mask")
+    return Lookup(broadcast(indices, at, indices.meta.dtype), extent).index
+
+
+@rule("gather")
+def _gather(lowering: Lowering, out: Meta, x: Tensor, dim: int, indices: Tensor, _: bool) -> Tensor:
+    if not x.shape:
+        raise Unsupported("a gather from a scalar")
+    return lowering.define(out, lambda at: x[replaced(at, dim, _lookup(indices, at, x.shape[dim]))])
+
+
+@rule("index.Tensor", "_unsafe_index")
+def _index(lowering: Lowering, out: Meta, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    chosen = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
+    rank = max(len(tensor.shape) for tensor in chosen.values())
+    first = min(chosen) if max(chosen) - min(chosen) + 1 == len(chosen) else 0  # apart, they move to the front
+
+    def value(at: At) -> Expr:
+        shared, others = at[first : first + rank], iter((*at[:first], *at[first + rank :]))
+        return x[[_lookup(chosen[d], shared, size) if d in chosen else next(others) for d, size in enumerate(x.shape)]]
+
+    return lowering.define(out, value)
+
+
+@rule("index_select")
+def _index_select(lowering: Lowering, out: Meta, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    if not x.shape:
+        raise Unsupported("a selection from a scalar")
+    return lowering.define(out, lambda at: x[replaced(at, dim, _lookup(indices, [at[dim]], x.shape[dim]))])
+
+
+def _indexed_store(lowering: Lowering, target: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any) -> Tensor:
+    """`alpha` is None for a copy, and scales what is added otherwise."""
+    if not source.shape or len(source.shape) != len(target.shape):
+        raise Unsupported("an indexed store of a scalar")
+    if alpha is not None and target.meta.dtype not in (torch.float32, torch.int32, torch.int64):
+        raise Unsupported("atomic addition in this dtype")
+    axes = axes_for(source.shape)
+    at = indices_of(axes)
+    place = replaced(at, dim, _lookup(indices, [at[dim]], target.shape[dim]))
+    lowering.stages.append(
+        Stage(target, axes, source[at] if alpha is None else source[at] * alpha, place, alpha is not None)
+    )
+    return target
+
+
+@rule("index_copy_", "index_add_")
+def _store_in_place(
+    lowering: Lowering, _: Meta, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any = None
+) -> Tensor:
+    if lowering.node is None or not lowering.node.writes:
+        raise Unsupported("a decomposition writes to a tensor that others may see")
+    return _indexed_store(lowering, x, dim, indices, source, alpha)
+
+
+@rule("index_copy", "index_add")
+def _store_in_copy(
+    lowering: Lowering, out: Meta, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any = None
+) -> Tensor:
+    return _indexed_store(lowering, lowering.define(out, lambda at: x[at]), dim, indices, source, alpha)

@@ -1,0 +1,118 @@
+"""From a program to its kernels: group by group, each with the schedule that was asked for or else the likeliest."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.compiler.emit.tiles import Kernel
+from burnish.compiler.fusion import Group, ProductGroup, RowsGroup, contractions_last, grown, remaining
+from burnish.compiler.ir.expr import ROUNDINGS, Program, Reduce, Stage, Tensor
+from burnish.compiler.product import Product, as_product
+from burnish.compiler.skeletons import contraction, contraction_schedules, rows, rows_schedules
+from burnish.compiler.skeletons.contraction import ProductSchedule
+from burnish.compiler.skeletons.operands import Operand, Packer
+from burnish.compiler.skeletons.rows import RowsSchedule
+from burnish.device.cards import Card
+from burnish.graph.graph import Names
+
+Schedule = RowsSchedule | ProductSchedule
+
+
+@dataclass(frozen=True)
+class Menu:
+    """The choices for one group."""
+
+    chosen: Schedule
+    seeds: Sequence[Schedule]
+    neighbours: Sequence[Schedule] = ()
+
+
+class Scheduler:
+    def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names) -> None:
+        self.card, self.wanted, self.names = card, wanted, names
+        self.menus: dict[str, Menu] = {}
+        self.products: dict[Stage, tuple[Product, ProductSchedule, list[Operand]]] = {}
+
+    def kernels(self, program: Program) -> tuple[list[Kernel], list[Kernel]]:
+        """Those that run once on the weights, and those that run on each call."""
+        frozen, kept = set(program.frozen), set(program.outputs)
+        stages: list[Stage] = []
+        ordered = contractions_last(program.stages)
+        for place, stage in enumerate(ordered):
+            if product := as_product(stage):
+                for packing in self._plan(product, ordered[place + 1 :], kept):
+                    if program.frozen and all(load.tensor in frozen for load in packing.loads):
+                        frozen.add(packing.target)
+                    stages.append(packing)
+            stages.append(stage)
+        once = [stage for stage in stages if stage.target in frozen]
+        each_call = [stage for stage in stages if stage.target not in frozen]
+        kept.update(load.tensor for stage in each_call for load in stage.loads if load.tensor in frozen)
+        return self._drain(once, kept, tuned=False), self._drain(each_call, kept, tuned=True)
+
+    def _plan(self, product: Product, later: Sequence[Stage], kept: set[Tensor]) -> list[Stage]:
+        """Choose a contraction's schedule, and return the stages that pack its factors."""
+        probe: ProductGroup = grown(ProductGroup(product, frozenset(), (256, 256)), later)
+        over = {axis for m in probe.members.values() if isinstance(m.reduction, Reduce) for axis in m.reduction.over}
+        reduces, runs = zip(*((side[0] in over, side[1].extent if side[1:] else 1) for side in probe.sides))
+        space = contraction_schedules.space_for(product, contraction_schedules.Demands(reduces, runs), self.card)
+        key, seeds = f"{product.stage.target.name} (contraction)", space.seeds
+        schedule = self.wanted.get(key) or seeds[0]
+        assert isinstance(schedule, ProductSchedule)
+        self.menus[key] = Menu(schedule, seeds, space.neighbours(schedule))
+        oriented = product.swapped() if schedule.swap else product
+        packer = Packer(oriented, self.names)
+        operands = [
+            packer.split(value, side) if schedule.scheme == "split" else packer.plain(value, side, schedule.pack)
+            for value, side in ((oriented.left, oriented.m), (oriented.right, oriented.n))
+        ]
+        kept.update(tensor for operand in operands for tensor in operand.tensors)
+        self.products[product.stage] = oriented, schedule, operands
+        return packer.stages
+
+    def _drain(self, stages: list[Stage], kept: set[Tensor], tuned: bool) -> list[Kernel]:
+        kernels: list[Kernel] = []
+        while stages:
+            head, later = stages[0], stages[1:]
+            name = self.names.fresh(f"{head.target.name}_kernel")
+            if head in self.products:
+                product, schedule, operands = self.products[head]
+                joining = later if schedule.splits == 1 else []
+                group, needed = self._group(
+                    lambda n: grown(ProductGroup(product, n, (schedule.m, schedule.n)), joining), later, kept
+                )  # noqa: B023
+                made, follow = contraction.lower(group, operands, schedule, self.card, needed, name, self.names)
+            else:
+                chosen, split = self._rows_schedule(head, later, tuned)
+                group, needed = self._group(lambda n: grown(RowsGroup.of(head, n, split), later), later, kept)  # noqa: B023
+                made, follow = rows.lower(rows_schedules.arranged(group), chosen, needed, name, self.names)
+            kernels += made
+            stages = follow + remaining(group, later)
+        return kernels
+
+    def _rows_schedule(self, head: Stage, later: Sequence[Stage], tuned: bool) -> tuple[RowsSchedule, int | None]:
+        group = rows_schedules.arranged(grown(RowsGroup.of(head), later))
+        seeds = rows_schedules.schedules(group, self.card)
+        longest = group.longest.extent if group.longest else 1
+        key = f"{head.target.name} ({group.row.extent} × {longest})"
+        schedule = self.wanted.get(key) or seeds[0]
+        assert isinstance(schedule, RowsSchedule)
+        if tuned:
+            self.menus[key] = Menu(schedule, seeds)
+        return schedule, longest if schedule.parts > 1 and not schedule.exchange else None
+
+    def _group(
+        self, form: Callable[[frozenset[Tensor]], Group], later: Sequence[Stage], kept: set[Tensor]
+    ) -> tuple[Any, set[Tensor]]:
+        """The group, and the tensors that something after it reads.
+
+        A member that later kernels see rounded must be rounded here too. Otherwise a maximum taken here would not be
+        the maximum of what they read.
+        """
+        group = form(frozenset())
+        read = {load.tensor for stage in remaining(group, later) for load in stage.loads}
+        if narrowed := frozenset(
+            tensor for tensor in group.members if tensor in read and tensor.meta.dtype in ROUNDINGS
+        ):
+            group = form(narrowed)
+        return group, kept | read | {stage.target for stage in later if stage.at}

@@ -1,0 +1,1 @@
+"""The shapes that a kernel can take. Each turns a fused group and a schedule into tile IR."""

@@ -1,0 +1,357 @@
+"""The contraction skeleton: prologue → dots → epilogue, where the epilogue may reduce along either side of the tile."""
+
+import contextlib
+import math
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from burnish.compiler.emit.builder import literal
+from burnish.compiler.emit.emitter import Emitter, plain_load
+from burnish.compiler.emit.tiles import Kernel, Tile
+from burnish.compiler.fusion import Member, ProductGroup
+from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Stage, Tensor, cast, op, rewrite
+from burnish.compiler.ir.index import Axis, Index, constant
+from burnish.compiler.skeletons.operands import LOW_SCALE, Operand, Window, window
+from burnish.compiler.skeletons.partials import Deferred, Running, finishing, partial_tensors
+from burnish.device.cards import Card
+from burnish.graph.graph import Names
+
+MAX_UNROLLED_STEPS = 4
+EXACT_CHUNK = 128
+"""The fp32 path adds this many terms at a time, which keeps a long sum as accurate as the library's."""
+
+
+@dataclass(frozen=True)
+class ProductSchedule:
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    scheme: Literal["native", "split"] = "native"  # the factors' own dtype, or fp32 as fp16 halves
+    pack: bool = True  # whether to store a factor first, if blocks of it cannot be copied as it is
+    tma: bool = True
+    swap: bool = False  # whether the second factor goes on the left, as suits weights when tokens are few
+    splits: int = 1  # how many programs share K
+    sweep: int = 1  # how many tiles along N one program takes, keeping its left factor and its reductions
+    lanes: bool = False  # see `Running`
+    registers: bool = False  # whether a sweep keeps the left factor in registers
+    persistent: bool = False
+    tma_store: bool = False
+
+
+def lower(
+    group: ProductGroup,
+    operands: Sequence[Operand],
+    schedule: ProductSchedule,
+    card: Card,
+    needed: Container[Tensor],
+    name: str,
+    names: Names,
+) -> tuple[list[Kernel], list[Stage]]:
+    """The kernel, and the stages that remain to finish what it starts. Later stages read the `needed` members."""
+    product = group.product
+    main = _Contraction(group, operands, schedule, card, name)
+    if main.part.extent > 1:
+        stage = product.stage
+        assert isinstance(stage.reduction, Reduce)
+        tensors = partial_tensors(stage.target.name, stage.reduction, stage.target.shape, main.part.extent, names)
+        main.emit([Member(stage, tensors[0][(*product.at, main.part.index)], group.total)], Deferred(names))
+        return [main.kernel], [finishing(stage, "sum", tensors, Axis("part", main.part.extent))]
+    deferred, postponed = Deferred(names), set()
+    for tensor, member in group.members.items():
+        if group.is_unfinished(member) and tensor in needed and (parts := main.parts(member.reduction)[0]) > 1:  # type: ignore[arg-type]
+            deferred.add(member, parts)
+            postponed.add(tensor)
+    rereads = {load.tensor for stage in deferred.stages for load in stage.loads}
+    stored = [member for t, member in group.members.items() if (t in needed or t in rereads) and t not in postponed]
+    main.emit(stored, deferred)
+    return [main.kernel], deferred.stages
+
+
+class _Contraction:
+    def __init__(
+        self, group: ProductGroup, operands: Sequence[Operand], schedule: ProductSchedule, card: Card, name: str
+    ) -> None:
+        self.group, self.operands, self.schedule, self.card = group, operands, schedule, card
+        self.product = product = group.product
+        self.axes = (product.m, product.n)
+        self.blocks = (schedule.m, schedule.n)
+        self.dot_dtype = torch.float16 if schedule.scheme == "split" else product.dtype
+        self.depth = math.ceil(product.k.extent / schedule.splits / schedule.k) * schedule.k  # of one program
+        self.part = Axis("part", math.ceil(product.k.extent / self.depth))
+        self.reach = (schedule.m, schedule.n * schedule.sweep)
+        self.tiles = [Axis(f"tile_{a.name}", math.ceil(a.extent / reach)) for a, reach in zip(self.axes, self.reach)]
+        self.count = math.prod(axis.extent for axis in (*self.tiles, self.part, product.batch))
+        shape = " × ".join(str(axis.extent) for axis in (product.batch, *self.axes, product.k) if axis.extent > 1)
+        scheme = {"split": "fp32 product as three fp16 ones", "native": "product"}[schedule.scheme]
+        programs = min(self.count, card.processors) if schedule.persistent else self.count
+        self.kernel = Kernel(name, f"A {shape} {scheme}, with its epilogue.", programs)
+        self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
+        self.emitter = e = Emitter(self.kernel, 2)
+        self.sizes = (e.constant("BLOCK_M", schedule.m), e.constant("BLOCK_N", schedule.n))
+        self.starts: dict[Axis, Tile] = {}
+
+    def parts(self, reduce: Reduce) -> tuple[int, Index]:
+        """How many programs share a reduction, and which of them this is."""
+        count, index = 1, constant(0)
+        for side in self.group.spanned_sides(reduce):
+            count, index = count * self.tiles[side].extent, index * self.tiles[side].extent + self.tiles[side].index
+        return count, index
+
+    def _parts_of(self, reductions: Sequence[Reduce]) -> dict[Reduce, Index]:
+        return {reduce: self.parts(reduce)[1] for reduce in reductions}
+
+    def emit(self, stored: Sequence[Member], deferred: Deferred) -> None:
+        e = self.emitter
+        with self._each_tile():
+            self._bind_side(0, self._first(0))
+            if self.schedule.sweep == 1:
+                self._bind_side(1, self._first(1))
+                self._epilogue(self._total(), stored)
+                deferred.store(e, self._parts_of(deferred.reductions))
+            elif self.schedule.scheme == "native":
+                self._sweep(stored, deferred, exact=False)
+            else:
+                margin = self._sweep(stored, deferred, exact=False)
+                with self._if_unsafe(margin):
+                    self._sweep(stored, deferred, exact=True)
+
+    @contextlib.contextmanager
+    def _each_tile(self) -> Iterator[None]:
+        e = self.emitter
+        with contextlib.ExitStack() as stack:
+            tile = e.define("tl.program_id(0)", name="tile")
+            if self.schedule.persistent:
+                loop = "tl.range({}, {}, {}, flatten=True)"
+                tile = stack.enter_context(e.block(loop, tile, self.count, self.kernel.programs, variable="tile"))
+            rows, columns = (axis.extent for axis in self.tiles)
+            inner = rows * columns
+            for axis in (self.part, self.product.batch):
+                if axis.extent > 1:
+                    e.bind(axis, e.define("{} // {} % {}", tile, inner, axis.extent, name=axis.name))
+                    inner *= axis.extent
+            if self.count > rows * columns:
+                tile = e.define("{} % {}", tile, rows * columns, name="tile")
+            # As many rows of tiles run together as can keep their left factor in the L2 cache.
+            together = max(8, 2**24 // (self.schedule.m * self.depth * self.product.dtype.itemsize))
+            if together < rows and columns > 1:
+                tile = e.define("grouped_tile({}, {}, {}, {})", tile, rows, columns, together, name="tile")
+            e.bind(self.tiles[0], e.define("{} % {}", tile, rows, name="tile_m"))
+            e.bind(self.tiles[1], e.define("{} // {} % {}", tile, rows, columns, name="tile_n"))
+            yield
+
+    def _first(self, side: int) -> Tile:
+        e, axis = self.emitter, self.axes[side]
+        size = self.sizes[side] if self.reach[side] == self.blocks[side] else self.reach[side]
+        return e.block_start(e.bindings[self.tiles[side]].position, size, axis.extent, f"first_{axis.name}")
+
+    def _bind_side(self, side: int, start: Tile) -> None:
+        axis = self.axes[side]
+        self.starts[axis] = start
+        self.emitter.bind_block(axis, side, self.sizes[side], start, axis.extent % self.reach[side] != 0)
+
+    def _zeros(self, name: str) -> Tile:
+        return self.emitter.define(
+            "tl.zeros(({}, {}), tl.float32)", *self.sizes, name=name, dims=frozenset([0, 1]), here=True
+        )
+
+    def _held(self, tile: Tile) -> Expr:
+        return self.emitter.hold(tile, FLOAT, frozenset(self.axes))
+
+    def _k_range(self) -> tuple[Tile, Tile]:
+        e, extent = self.emitter, self.product.k.extent
+        if self.part.extent == 1:
+            return literal(0), literal(extent)
+        first = e.block_start(e.bindings[self.part].position, self.depth, extent, "first_k")
+        end = e.define("{} + {}", first, self.depth, hint="end_k")
+        return first, e.define("tl.minimum({}, {})", end, extent, name="end_k") if extent % self.depth else end
+
+    def _coordinates(self, found: Window, starts: dict[Axis, Tile]) -> tuple[str, list[Tile]]:
+        e = self.emitter
+        tiles = [*(e.index(index) for index, _ in found.outer), *(starts[axis] for axis in found.axes)]
+        return f"[{', '.join(['{}'] * len(tiles))}]", tiles
+
+    def _block_of(self, value: Expr, side: int, start: Tile) -> Tile:
+        """A factor's block, as [M, K] on the left and as [K, N] on the right."""
+        e, k, axis = self.emitter, self.product.k, self.axes[side]
+        size = e.constant("BLOCK_K", self.schedule.k)
+        found = window(value, axis, k, self.dot_dtype) if self.schedule.tma and self.card.has_tma else None
+        if found:
+            descriptor = e.parameter(found.descriptor({axis: self.blocks[side], k: self.schedule.k}))
+            form, tiles = self._coordinates(found, {axis: self.starts[axis], k: start})
+            form = f"{{}}.load({form})"
+            if found.outer:
+                form, tiles = (
+                    f"{form}.reshape({{}}, {{}})",
+                    [*tiles, *(size if a is k else self.sizes[side] for a in found.axes)],
+                )
+            form += ".T" * ((found.axes[1] is k) == (side == 1))
+            return e.define(form, descriptor, *tiles, name=found.load.tensor.name, dims=frozenset([0, 1]))
+        own = Axis("k", k.extent)
+        e.bind_block(own, 1 - side, size, start, k.extent % self.schedule.k != 0)
+        value = rewrite(value, {k: own.index})
+        if (mask := e.mask(own.axes)) is not None and plain_load(value) is None:
+            value = op("where", e.hold(mask, torch.bool, own.axes), value, 0.0)
+        return e.stored_as(value, self.dot_dtype)
+
+    def _dot(self, left: Tile, right: Tile, total: Tile | None) -> Tile:
+        precision = {True: ', input_precision="tf32"', False: ', input_precision="ieee"'}[self.product.tf32]
+        form = f"tl.dot({{}}, {{}}{', {}' * (total is not None)}{precision * (self.dot_dtype == FLOAT)})"
+        return self.emitter.define(form, left, right, *([total] if total else []), hint="total")
+
+    def _step(self, start: Tile, sums: Sequence[Tile | None]) -> list[Tile]:
+        e = self.emitter
+        left, right = ([self._block_of(half, side, start) for half in self.operands[side].halves] for side in (0, 1))
+        if self.schedule.scheme == "native":
+            return [self._dot(left[0], right[0], sums[0])]
+        if self.schedule.registers:
+            left = [e.define("in_registers({})", half, name=half.hint) for half in left]
+        # The tensor cores truncate as they add, so the large product starts from zero in each step. A plain sum
+        # would be folded back into the dot.
+        step = e.define("{}", self._dot(left[0], right[0], None), name="step")
+        small = e.define("{}", self._dot(left[0], right[1], self._dot(left[1], right[0], sums[1])), name="small_terms")
+        return [step if sums[0] is None else e.define("tl.fma({}, 1.0, {})", step, sums[0], hint="total"), small]
+
+    def _fast_total(self) -> Tile:
+        """For a split product, this is still in the factors' scaled units."""
+        e, (first, end) = self.emitter, self._k_range()
+        labels = ["total", "correction"][: len(self.operands[0].halves)]
+        sums: Sequence[Tile | None]
+        if self.schedule.sweep > 1:  # Triton pipelines only the innermost loop, and that should be the sweep
+            sums = [None] * len(labels)
+            for start in range(0, self.product.k.extent, self.schedule.k):
+                sums = self._step(literal(start), sums)
+        else:
+            variables = [self._zeros(label) for label in labels]
+            with e.block(
+                "range({}, {}, {})", first, end, e.constant("BLOCK_K", self.schedule.k), variable="start_k"
+            ) as at:
+                e.update(variables, self._step(at, [e.current(variable) for variable in variables]))
+            sums = [e.current(variable) for variable in variables]
+        large, *small = (self._held(tile) for tile in sums if tile is not None)
+        return e.tile(large + small[0] * (1 / LOW_SCALE) if small else large)
+
+    def _exact_total(self) -> Tile:
+        e, product, (first, end) = self.emitter, self.product, self._k_range()
+        total = self._zeros("exact")
+        with e.block("range({}, {}, {})", first, end, EXACT_CHUNK, variable="chunk") as chunk:
+            subtotal = self._zeros("subtotal")
+            with e.block(
+                "tl.range({0}, tl.minimum({0} + {1}, {2}), num_stages=1)", chunk, EXACT_CHUNK, end, variable="k"
+            ) as k:
+                own = Axis("k", product.k.extent)
+                e.bind(own, k)
+                term = rewrite(product.left * product.right, {product.k: own.index})
+                e.update([subtotal], [e.tile(self._held(e.current(subtotal)) + term)])
+            e.update([total], [e.define("{} + {}", e.current(total), e.current(subtotal))])
+        return e.current(total)
+
+    def _margin(self, scaled: Tile) -> Reduce:
+        """For each row, how far its smallest result is above what the columns' lost bits could add up to."""
+        return Reduce("min", (self.product.n,), (op("abs", self._held(scaled)) - self.operands[1].risk,), 0)
+
+    def _unscaled(self, scaled: Tile) -> Tile:
+        return self.emitter.tile(self._held(scaled) * self.operands[0].unscale * self.operands[1].unscale)
+
+    @contextlib.contextmanager
+    def _if_unsafe(self, margin: Expr | None) -> Iterator[None]:
+        e = self.emitter
+        unsafe = cast(op("not", op("ge", margin, self.operands[0].risk)), torch.int32)
+        with e.block("{} > 0", e.tile(Reduce("max", (self.product.m,), (unsafe,), 0))):
+            e.comment("Rare: an infinity, a NaN, or a range too wide for fp16 halves.")
+            yield
+
+    def _total(self) -> Tile:
+        e, total = self.emitter, self._fast_total()
+        if self.schedule.scheme == "native":
+            return total
+        margin = self._margin(total)
+        result = e.define("{}", self._unscaled(total), name="result", here=True)
+        with self._if_unsafe(margin):
+            e.update([result], [self._exact_total()])
+        return e.current(result)
+
+    def _sweep(self, stored: Sequence[Member], deferred: Deferred, exact: bool) -> Expr | None:
+        """Returns the margin of a split product."""
+        e, group, n = self.emitter, self.group, self.product.n
+        final = [member for member in stored if n not in member.place.axes]
+        within = [reduce for reduce in deferred.reductions if n not in reduce.over]
+        along = [reduce for reduce in deferred.reductions if n in reduce.over]
+        wanted = [*along, *(m.reduction.parts[0] for m in final if isinstance(m.reduction, Reduce))]
+        running = []
+        for reduce in dict.fromkeys(wanted):
+            by_lane = not exact and reduce.over == (n,) and self.schedule.lanes
+            running.append(Running(e, reduce, (1, self.sizes[1]) if by_lane else None))
+        checked = self.schedule.scheme == "split" and not exact
+        if checked:
+            margin = Running(e, Reduce("min", (n,), (group.total,), 0))
+        first = self._first(1)
+        with e.block(
+            "range({}, {}, {})", first, e.define("{} + {}", first, self.reach[1]), self.sizes[1], variable="start_n"
+        ) as start:
+            self._bind_side(1, start)
+            total = self._exact_total() if exact else self._fast_total()
+            if checked:
+                margin.set((op("minimum", *margin.state(), self._margin(total)),))
+                total = self._unscaled(total)
+            self._epilogue(total, [member for member in stored if member not in final])
+            deferred.store(e, self._parts_of(within))
+            for state in running:
+                state.advance()
+        for state in running:
+            state.finish()
+        for member in final:
+            e.store(member.place, member.value)
+        deferred.store(e, self._parts_of(along))
+        for state in running:  # the exact sweep must work them out afresh
+            e.forget(state.reduce)
+        return margin.state()[0] if checked else None
+
+    def _epilogue(self, total: Tile, stored: Sequence[Member]) -> None:
+        e, sides = self.emitter, self.group.sides
+        if max(map(len, sides)) > 1:
+            total = self._in_runs(total)
+        e.remember(self.group.total, total)
+        for member in stored:
+            dtype = member.place.tensor.meta.dtype
+            found = window(member.place, *self.axes, dtype) if self.schedule.tma_store and e.rank == 2 else None
+            if (
+                found is None
+                or found.axes != self.axes
+                or dtype.itemsize not in (2, 4)
+                or len(e.tile(member.value).dims) < 2
+            ):
+                e.store(member.place, member.value)
+                continue
+            form, tiles = self._coordinates(found, self.starts)
+            block = e.stored_as(member.value, dtype)
+            if found.outer:
+                block = e.define(f"{{}}.reshape({'1, ' * len(found.outer)}{{}}, {{}})", block, *self.sizes)
+            e.effect(
+                f"{{}}.store({form}, {{}})",
+                e.parameter(found.descriptor(dict(zip(self.axes, self.blocks)))),
+                *tiles,
+                block,
+            )
+            self.kernel.writes.append(member.place.tensor)
+
+    def _in_runs(self, total: Tile) -> Tile:
+        """Reshape the tile so that the runs which a reduction covers lie along a dimension of their own."""
+        e, shape = self.emitter, []
+        e.reframe(3)
+        for side, axes in enumerate(self.group.sides):
+            start, masked = self.starts[self.axes[side]], self.axes[side].extent % self.blocks[side] != 0
+            if len(axes) == 1:
+                e.bind_block(axes[0], len(shape), self.sizes[side], start, masked)
+                shape.append(self.sizes[side])
+                continue
+            run = e.constant("RUN", axes[1].extent)
+            runs = e.constant("BLOCK_RUNS", self.blocks[side] // axes[1].extent)
+            e.bind_block(axes[0], len(shape), runs, e.define("{} // {}", start, run), masked)
+            e.bind_block(axes[1], len(shape) + 1, run, None, False)
+            shape += [runs, run]
+        return e.define("{}.reshape({}, {}, {})", total, *shape, name="runs", dims=frozenset(range(3)))

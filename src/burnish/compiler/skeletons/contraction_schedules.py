@@ -1,0 +1,188 @@
+"""The schedules worth trying for a contraction, in the order that a rough model of the card puts them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from burnish.compiler.ir.expr import FLOAT
+from burnish.compiler.product import Product
+from burnish.compiler.skeletons.contraction import MAX_UNROLLED_STEPS, ProductSchedule
+from burnish.compiler.skeletons.operands import can_pack
+from burnish.compiler.skeletons.rows import power_of_two
+from burnish.device.cards import Card
+
+SEEDS = 10
+_TILES = (
+    (128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8), (64, 256, 4), (128, 64, 4), (128, 64, 8), (64, 128, 4),
+    (64, 64, 4), (128, 32, 4), (64, 32, 4), (32, 128, 4), (32, 64, 2), (32, 32, 2), (128, 16, 4), (64, 16, 4),
+    (16, 128, 4), (16, 64, 2), (32, 16, 2), (16, 32, 2), (16, 16, 1),
+)  # fmt: skip
+# In clock cycles, or bytes and operations per cycle, on one multiprocessor of a Hopper card.
+_TENSOR_RATE, _FMA_RATE, _L2_RATE, _DRAM_RATE = 4096, 200, 52, 13
+_START, _LAUNCH, _LATENCY = 2000, 4500, 1400
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What the epilogue asks of the tile."""
+
+    reduces: tuple[bool, bool]  # along each side, beyond short runs
+    run: tuple[int, int]  # the length of the short runs on each side, or 1
+
+    def swapped(self) -> "Demands":
+        return Demands(self.reduces[::-1], self.run[::-1])
+
+
+@functools.cache
+def _space(*facts: Any) -> "Space":
+    return Space(*facts)
+
+
+def space_for(product: Product, demands: Demands, card: Card) -> "Space":
+    splittable = all(can_pack(product, *side) for side in ((product.left, product.m), (product.right, product.n)))
+    extents = (axis.extent for axis in (product.batch, product.m, product.n, product.k))
+    return _space(
+        *extents, product.dtype.itemsize, product.dtype == FLOAT and not product.tf32, splittable, demands, card
+    )
+
+
+@dataclass(frozen=True)
+class Space:
+    batch: int
+    m: int
+    n: int
+    k: int
+    itemsize: int
+    plain_fp32: bool  # whether the factors need more bits than the tensor cores take
+    splittable: bool
+    demands: Demands
+    card: Card
+
+    def _extents(self, schedule: ProductSchedule) -> tuple[int, int, int]:
+        return (self.n, self.m, self.k) if schedule.swap else (self.m, self.n, self.k)
+
+    def _demands(self, schedule: ProductSchedule) -> Demands:
+        return self.demands.swapped() if schedule.swap else self.demands
+
+    def _stage_bytes(self, s: ProductSchedule) -> int:
+        """Of one step of the pipelined loop."""
+        along_k = (s.m + s.n) * s.k if s.sweep == 1 else s.n * math.ceil(self.k / s.k) * s.k
+        return along_k * self.itemsize
+
+    def _shared_bytes(self, s: ProductSchedule) -> int:
+        kept = s.m * power_of_two(self.k) * self.itemsize * (s.sweep > 1 and not s.registers)
+        buffers = s.stages if self.card.has_tma else s.stages - 1
+        return buffers * self._stage_bytes(s) + kept + s.m * s.n * 2 * (s.persistent and s.tma_store)
+
+    def _registers(self, s: ProductSchedule) -> int:
+        tiles = (3 if s.scheme == "split" else 2 if self.plain_fp32 else 1) + 2 * s.lanes
+        return (tiles * s.m * s.n + s.registers * s.m * self.k) // (32 * s.warps) + 40
+
+    def is_legal(self, s: ProductSchedule) -> bool:
+        m, n, k = self._extents(s)
+        snug = all(
+            16 <= block <= min(max(power_of_two(extent), 16), 256) for block, extent in zip((s.m, s.n, s.k), (m, n, k))
+        )
+        sweeps = s.sweep > 1
+        return (
+            snug
+            and 1 <= s.warps <= 8
+            and s.m * s.n >= 256 * s.warps
+            and 2 <= s.stages <= 8
+            and self._shared_bytes(s) <= self.card.shared_bytes - 2048
+            and self._registers(s) <= 255
+            and 1 <= s.splits <= max(k // (4 * s.k), 1)
+            and (s.scheme == "native" or s.k <= 64)  # a longer run of truncating additions would show
+            and (not sweeps or (k <= MAX_UNROLLED_STEPS * s.k and s.splits == 1 and max(self.demands.run) == 1))
+            and 1 <= s.sweep <= math.ceil(n / s.n)
+            and (sweeps or not (s.lanes or s.registers))
+            and (not s.lanes or self._demands(s).reduces[1])
+            and (not s.registers or s.scheme == "split")
+            and (not s.persistent or (s.scheme == "native" and not sweeps and self._programs(s) > self.card.processors))
+            and (self.card.has_tma or not s.tma_store)
+        )
+
+    def _programs(self, s: ProductSchedule) -> int:
+        m, n, _ = self._extents(s)
+        return self.batch * math.ceil(m / s.m) * math.ceil(n / (s.n * s.sweep)) * s.splits
+
+    def cycles(self, s: ProductSchedule) -> float:
+        card, demands = self.card, self._demands(s)
+        (m, n, k), batch, size = self._extents(s), self.batch, self.itemsize
+        programs, depth = self._programs(s), math.ceil(k / s.splits / s.k) * s.k
+        rounds = math.ceil(programs / card.processors)
+        fit = min(
+            (card.shared_bytes + 1024) // (self._shared_bytes(s) + 1024), 65536 // (32 * s.warps * self._registers(s))
+        )
+        together = 1 if s.persistent else max(min(fit, rounds), 1)
+        rate = _TENSOR_RATE / 3 if s.scheme == "split" else _FMA_RATE if self.plain_fp32 else _TENSOR_RATE * 2 / size
+        rate *= (
+            (1 if s.m >= 64 else 0.5)
+            * (1 if s.n >= 128 or s.registers else 0.85)
+            * (1 if together * s.warps >= 8 else 0.8)
+        )
+        fetched = (s.m * (s.sweep == 1) + s.n) * depth * size
+        in_flight = together * (s.stages - 1) * self._stage_bytes(s)
+        tile = max(2 * s.m * s.n * depth / rate, fetched / min(_L2_RATE, in_flight / _LATENCY * 2))
+        epilogue = s.m * s.n / 12 * (0.7 if s.lanes else 1)
+        exposed = (_START * (0.3 if s.persistent else 1) + s.sweep * epilogue) / together**0.7
+        active = min(programs, card.processors)
+        memory = batch * (m + n) * k * size / min(_DRAM_RATE * card.processors, active * in_flight / _LATENCY / 1.5)
+        total = max(rounds * s.sweep * tile, memory) + rounds * exposed
+        result = batch * m * n * 4 / (_DRAM_RATE * card.processors)
+        if s.splits > 1:
+            total += _LAUNCH + s.splits * result
+        elif any(run >= block and run > 1 for run, block in zip(demands.run, (s.m, s.n))):
+            total += _LAUNCH + result
+        for reduces, extent, reach in zip(demands.reduces, (m, n), (s.m, s.n * s.sweep)):
+            total += (_LAUNCH + 4 * result / reach) * (reduces and extent > reach)
+        return total + (s.scheme == "split") * (
+            _LAUNCH + 2 * batch * min(m, n) * k * size / (_DRAM_RATE * card.processors)
+        )
+
+    def _candidates(self) -> Iterator[ProductSchedule]:
+        processors = self.card.processors
+        schemes = ("native", "split") if self.plain_fp32 and self.splittable else ("native",)
+        swaps = (False, True) if self.m < 64 or self.demands.reduces[0] else (False,)
+        step = 128 // self.itemsize
+        for scheme, swap, (m, n, warps), stages in itertools.product(schemes, swaps, _TILES, (4, 3, 5, 2)):
+            for k in (64,) if scheme == "split" else (16, 32) if self.plain_fp32 else (step, 2 * step):
+                base = ProductSchedule(m, n, min(k, max(power_of_two(self.k), 16)), warps, stages, scheme, swap=swap)  # type: ignore[arg-type]
+                programs, columns = self._programs(base), math.ceil(self._extents(base)[1] / n)
+                yield base
+                yield replace(base, persistent=True, tma_store=self.card.has_tma)
+                yield from (replace(base, splits=waves * processors // programs) for waves in (1, 2))
+                sweep = math.ceil(columns / math.ceil(8 * processors * columns / programs))
+                for lanes, registers in itertools.product((False, True), repeat=2):
+                    yield replace(base, sweep=sweep, lanes=lanes, registers=registers)
+
+    @functools.cached_property
+    def seeds(self) -> list[ProductSchedule]:
+        """The best depth of pipeline for each of the likeliest forms."""
+        best: dict[ProductSchedule, ProductSchedule] = {}
+        for schedule in sorted(filter(self.is_legal, dict.fromkeys(self._candidates())), key=self.cycles):
+            best.setdefault(replace(schedule, stages=0, k=0), schedule)
+        ranked = list(best.values())
+        return [schedule for schedule in ranked[:SEEDS] if self.cycles(schedule) <= 2 * self.cycles(ranked[0])]
+
+    def neighbours(self, s: ProductSchedule) -> list[ProductSchedule]:
+        near = [
+            replace(s, stages=s.stages + 1),
+            replace(s, stages=s.stages - 1),
+            replace(s, k=s.k * 2, stages=max(s.stages // 2, 2)),
+            replace(s, k=s.k // 2, stages=min(s.stages * 2, 7)),
+            replace(s, tma_store=not s.tma_store),
+            replace(s, persistent=not s.persistent),
+            replace(s, lanes=not s.lanes),
+            replace(s, registers=not s.registers),
+            replace(s, warps=12 - s.warps),
+            replace(s, swap=not s.swap),
+            replace(s, swap=not s.swap, m=s.n, n=s.m),
+            replace(s, pack=not s.pack),
+            replace(s, tma=not s.tma, tma_store=False),
+            *(replace(s, splits=splits) for splits in (s.splits * 2, s.splits // 2) if s.splits > 1),
+        ]
+        return [schedule for schedule in near if self.is_legal(schedule)]

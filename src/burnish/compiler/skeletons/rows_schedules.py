@@ -1,0 +1,159 @@
+"""Laying a rows group along memory, and the schedules worth trying for it."""
+
+import math
+from dataclasses import replace
+
+from burnish.compiler.fusion import RowsGroup
+from burnish.compiler.ir.expr import Load, Reduce, Scan, find
+from burnish.compiler.ir.index import Axis, Piece, as_piece, assemble, missing_pieces, unflatten
+from burnish.compiler.skeletons.rows import RowsSchedule, levels, power_of_two
+from burnish.device.cards import Card
+
+MAX_RESIDENT = 32768
+"""Elements that one program can keep in registers."""
+
+
+def _accesses(group: RowsGroup) -> list[Load]:
+    """Largest first."""
+    loads = find(Load, *(root for member in group.members.values() for root in (member.value, member.place)))
+    return sorted(loads, key=lambda load: -_traffic(load))
+
+
+def _traffic(load: Load) -> int:
+    return min(load.tensor.meta.numel, math.prod(axis.extent for axis in load.axes)) * load.tensor.meta.dtype.itemsize
+
+
+def _pieces(load: Load, axis: Axis) -> dict[Piece, int]:
+    """The stride of each piece of `axis` that the load moves along."""
+    found = ((as_piece(atom), abs(scale)) for atom, scale in load.offset.terms)
+    return {piece: stride for piece, stride in found if piece and piece.axis is axis}
+
+
+def _runs_along(load: Load, axis: Axis) -> bool:
+    return any(
+        axis in atom.axes and abs(scale) == 1 and getattr(atom, "divisor", 1) == 1 for atom, scale in load.offset.terms
+    )
+
+
+def arranged(group: RowsGroup) -> RowsGroup:
+    """The group with each axis counted in the order of memory, and with a column axis if it transposes."""
+    ordered = any(
+        isinstance(m.reduction, Scan) or getattr(m.reduction, "kind", "").startswith("arg")
+        for m in group.members.values()
+    )
+    for axis in (group.row, *(() if ordered else group.used_columns)):
+        strides = next((found for load in _accesses(group) if (found := _pieces(load, axis))), {})
+        if len(strides) > 1 and (missing := missing_pieces(axis, strides)) is not None:
+            pieces = [*missing, *sorted(strides, key=lambda piece: -strides[piece])]
+            group = group.substituted(assemble([axis], zip(pieces, unflatten(axis.index, [p.extent for p in pieces]))))
+    accesses = _accesses(group)
+    for load in accesses if not group.used_columns else ():
+        unit = next((piece for piece, stride in _pieces(load, group.row).items() if stride == 1), None)
+        if unit and min(unit.divisor, unit.extent) >= 4 and 4 * _traffic(load) >= _traffic(accesses[0]):
+            row, column = Axis("row", group.row.extent // unit.divisor), group.spare_axis(unit.divisor)
+            group = group.substituted({group.row: row.index * unit.divisor + column.index})
+            group.row = row
+            break
+    return group
+
+
+def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
+    """The likeliest first."""
+    longest, rows = group.longest, group.row.extent
+    if longest is None:
+        fitted = [_fitted(size, rows, card) for size in (1024, 2048, 4096, 512)]
+        return list(dict.fromkeys(RowsSchedule(size, 1, _warps(size, 16 if size > 1024 else 8)) for size in fitted))
+    accesses = _accesses(group)
+    by_row, by_column = (sum(_traffic(a) for a in accesses if _runs_along(a, axis)) for axis in (group.row, longest))
+    roots = [member.value for member in group.members.values()]
+    collective = any(r.over[0] is longest for r in find(Reduce, *roots)) or any(
+        s.axis is longest for s in find(Scan, *roots)
+    )
+    if not collective:
+        found = _pointwise(rows, longest.extent, by_row > by_column / 4, by_column > by_row / 4)
+    elif by_row > by_column:
+        found = _across_memory(rows, longest.extent, card)
+    else:
+        found = _along_memory(rows, longest.extent, card, _can_exchange(group, longest))
+    if any(find(Scan, scan.value) for scan in find(Scan, *roots)):  # the first pass of a split scan carries nothing
+        found = [replace(schedule, parts=1) for schedule in found]
+    return list(dict.fromkeys(_normal(schedule, rows, longest.extent) for schedule in found))
+
+
+def _normal(schedule: RowsSchedule, rows: int, extent: int) -> RowsSchedule:
+    schedule = replace(
+        schedule, rows=min(schedule.rows, power_of_two(rows)), columns=min(schedule.columns, power_of_two(extent))
+    )
+    return replace(schedule, parts=math.ceil(extent / schedule.share(extent)))
+
+
+def _warps(elements: int, per_thread: int) -> int:
+    return min(max(elements // (32 * per_thread), 1), 32)
+
+
+def _fitted(block: int, total: int, card: Card, least: int = 128) -> int:
+    """A smaller block, if there would otherwise be too few programs to fill the card."""
+    return min(max(min(block, power_of_two(total // (2 * card.processors))), least), power_of_two(total))
+
+
+def _pointwise(rows: int, extent: int, along_rows: bool, along_columns: bool) -> list[RowsSchedule]:
+    if along_rows:
+        shapes = [(64, 64), (32, 32), (128, 32), (32, 128)] if along_columns else [(256, 8), (1024, 2), (128, 32)]
+    else:
+        tidy = max(
+            size for size in (2**power for power in range(13)) if math.ceil(extent / size) * size <= 1.15 * extent
+        )
+        widths = [(size, min(size, max(tidy, 32), power_of_two(extent))) for size in (2048, 1024, 4096)]
+        shapes = [(size // width, width) for size, width in widths]
+    grown = ((r, c * max(r // power_of_two(rows), 1)) for r, c in shapes)
+    return [
+        RowsSchedule(r, c, min(_warps(min(r, power_of_two(rows)) * c, 16), 8), math.ceil(extent / c)) for r, c in grown
+    ]
+
+
+def _can_exchange(group: RowsGroup, longest: Axis) -> bool:
+    """Whether the longest columns are visited again after a reduction over them, and are all that there is."""
+    values = [member.value for member in group.members.values()]
+    again = len(levels(values)) > 1 or any(longest in value.axes and find(Reduce, value) for value in values)
+    return again and not find(Scan, *values) and len(group.used_columns) == 1
+
+
+def _along_memory(rows: int, extent: int, card: Card, can_exchange: bool) -> list[RowsSchedule]:
+    width, few = power_of_two(extent), rows < card.processors
+    whole = []
+    for elements, per_thread in ((2048, 16), (2048, 8), (4096, 32), (8192, 32), (1024, 16)) * (width <= MAX_RESIDENT):
+        block = _fitted(max(elements // width, 1), rows, card, 1)
+        whole.append(RowsSchedule(block, width, _warps(block * width, per_thread)))
+    whole.sort(key=lambda schedule: schedule.warps > 16)
+    sizes = [size for size in (2048, 4096, 1024) if size < extent]
+    looped = [RowsSchedule(1, size, _warps(size, 8 if size < 4096 else 16)) for size in sizes]
+    shared = []
+    if extent > 4096 and rows < 8 * card.processors:
+        shared = [
+            RowsSchedule(1, size, 4, math.ceil(waves * card.processors / rows))
+            for size, waves in ((2048, 8), (4096, 4), (2048, 16))
+        ]
+        shared = [replace(schedule, parts=min(schedule.parts, 1024)) for schedule in shared]
+    swapping = [
+        RowsSchedule(1, size, _warps(size, per_thread), math.ceil(extent / size), exchange=True)
+        for size, per_thread in ((8192, 32), (4096, 32), (8192, 64), (16384, 32), (4096, 16), (16384, 64))
+        if can_exchange and 1 < math.ceil(extent / size) <= card.processors // 2 and (few or extent > 16384)
+    ]
+    if width > 16384 or (few and width > 8192):
+        return swapping + (shared + looped if rows < 2 * card.processors else looped + shared) + whole[:2]
+    return whole + looped[: 1 if 4 * extent > 3 * width else 3] + swapping[:2] + shared[:1]
+
+
+def _across_memory(rows: int, extent: int, card: Card) -> list[RowsSchedule]:
+    """Neighbouring rows are neighbours in memory, so a program takes many and each thread keeps to its own."""
+    width, found = power_of_two(extent), []
+    for block, elements in ((64, 2048), (32, 2048), (128, 4096), (256, 2048)):
+        block = min(max(block, elements // width), power_of_two(rows))
+        programs = math.ceil(rows / block)
+        columns = elements // block
+        parts = min(math.ceil(4 * card.processors / programs), max(extent // (2 * columns), 1), 512)
+        found.append(RowsSchedule(block, columns, 4, parts if programs < card.processors else 1, lanes=width > columns))
+    whole = [
+        RowsSchedule(block, width, _warps(block * width, 32)) for block in (32, 16, 8) if 64 <= width <= 16384 // block
+    ]
+    return whole[:1] + found + whole[1:2]

@@ -1,0 +1,1 @@
+"""Writing a result as a package that needs only torch and triton."""

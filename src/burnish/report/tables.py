@@ -1,0 +1,155 @@
+"""Tables for the terminal, and the same as Markdown for a package's report. Users' text is never read as markup."""
+
+import io
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from burnish.judge import baselines
+from burnish.judge.verdict import Timing
+from burnish.search.bench import Record, summarise
+from burnish.search.result import OURS, Result
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:#.4g}".rstrip(".") + f" {unit}"
+
+
+def _size(nbytes: int | None) -> str:
+    return "-" if nbytes is None else f"{nbytes / 2**20:,.1f} MiB"
+
+
+def _error(value: float | None) -> str:
+    return "" if value is None else f"{value:.1e}"
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], style: box.Box = box.SIMPLE_HEAD, left: int = 1
+) -> Table:
+    """Columns with nothing in them are left out."""
+    cells = [list(row) for row in rows]
+    shown = [place for place in range(len(headers)) if any(row[place] not in ("", "-") for row in cells)]
+    result = Table(box=style)
+    for place in shown:
+        result.add_column(headers[place], justify="left" if place < left else "right", overflow="fold")
+    for row in cells:
+        result.add_row(*(Text(row[place].replace("|", "¦")) for place in shown))
+    return result
+
+
+def headline(result: Result) -> str:
+    if result.machine.target:
+        if result.winner != "plan":
+            return "No kernels could be generated and checked, so the package holds the original model."
+        return (
+            f"Untimed: compiled for {result.machine.target} and checked in Triton's interpreter, but never run on it."
+        )
+    if result.winner != "plan":
+        kept = "the original model" if result.winner == baselines.EAGER else result.winner
+        return f"Nothing faster found: the result is {kept}."
+    return f"{result.speedup:.2f}x the speed of {result.best_baseline}, the fastest PyTorch path tried."
+
+
+def _timing_rows(result: Result) -> list[list[str]]:
+    verdict = result.verdict
+    errors = (
+        {baselines.EAGER: verdict.reference_error, OURS: verdict.error if result.winner == "plan" else None}
+        if verdict
+        else {}
+    )
+    eager = result.timings.get(baselines.EAGER)
+
+    def row(name: str, timing: Timing | None) -> list[str]:
+        if timing is None or eager is None:
+            return [name, "failed" if name in result.failures else "untimed", "", "", "", _error(errors.get(name))]
+        plain = duration(timing.plain) if timing.in_graph else ""
+        speed = f"{eager.seconds / timing.seconds:.2f}x"
+        return [name, duration(timing.seconds), speed, plain, _size(timing.peak_bytes), _error(errors.get(name))]
+
+    names = [name for name in baselines.ALL if name in result.timings or name in result.failures or name in errors]
+    rows = [row(name, result.timings.get(name)) for name in (*names, OURS)]
+    return rows + [["floor", duration(result.floor), "", "", "", ""]] * (result.floor is not None)
+
+
+def _remarks(result: Result) -> list[str]:
+    lines = []
+    if result.winner == "plan" and result.candidate and result.verdict:
+        lines += [f"Rewrites: {', '.join(result.candidate.rewrites)}."] * bool(result.candidate.rewrites)
+        lines.append(f"Errors are against {result.verdict.basis}. Trials passed: {', '.join(result.verdict.trials)}.")
+        lines += [f"Left to PyTorch: {', '.join(result.left_to_pytorch)}."] * bool(result.left_to_pytorch)
+    lines += [f"{name} {reason}" for name, reason in result.failures.items()] + result.notes
+    lines += ["The budget ran out, so a larger --budget may find more."] * result.exhausted
+    return [*lines, "From the store." if result.from_store else f"Found in {result.seconds:.1f} s, baselines aside."]
+
+
+def result_view(result: Result, style: box.Box = box.SIMPLE_HEAD, most_regions: int | None = 8) -> RenderableType:
+    parts: list[RenderableType] = [
+        Text(f"{result.problem} on {result.machine.target or result.machine.device}", "bold"),
+        table(["", "time", "against eager", "plain call", "extra memory", "error"], _timing_rows(result), style),
+    ]
+    if regions := sorted(result.regions, key=lambda region: -region.repeats * (region.before or 0))[:most_regions]:
+        rows = (
+            [
+                r.label,
+                r.chosen or "PyTorch",
+                f"{r.repeats}" * (r.repeats > 1),
+                *map(duration, (r.before, r.after, r.floor)),
+            ]
+            for r in regions
+        )
+        parts.append(table(["region", "runs as", "repeats", "before", "after", "floor"], rows, style, left=2))
+    return Group(*parts, Text(headline(result), "bold"), *map(Text, _remarks(result)))
+
+
+def markdown(result: Result) -> str:
+    console = Console(file=(text := io.StringIO()), width=10000, color_system=None)
+    console.print(result_view(result, box.MARKDOWN, None))
+    lines = [line.rstrip() for line in text.getvalue().replace("<", "&lt;").splitlines() if line.strip()]
+    machine = result.machine
+    lines.append(f"Burnish {machine.burnish}, PyTorch {machine.torch}, Triton {machine.triton or 'absent'}.")
+    starts = [
+        line.startswith("|") and not following.startswith("|-") and previous.startswith("|")
+        for previous, line, following in zip(["", *lines], lines, [*lines[1:], ""])
+    ]
+    return "# " + "".join("\n" * (not joined) + line + "\n" for line, joined in zip(lines, starts)).lstrip()
+
+
+def bench_view(records: Sequence[Record]) -> RenderableType:
+    def row(record: Record) -> list[str]:
+        result = record.result
+        timings = result.timings if result else {}
+        times = [
+            duration(timings[name].seconds) if name in timings else "failed" * (not result or name in result.failures)
+            for name in (*baselines.ALL, OURS)
+        ]
+        found = f"{result.seconds:.0f} s" if result else ""
+        return [
+            record.problem,
+            record.dtype,
+            *times,
+            duration(result and result.floor),
+            f"{record.speedup:.2f}x",
+            found,
+        ]
+
+    headers = ["problem", "dtype", *baselines.ALL, OURS, "floor", "speed-up", "found in"]
+    lines = [f"{record.problem}: {record.failure}" for record in records if record.failure]
+    lines += [f"{r.problem}: {name} {why}" for r in records if r.result for name, why in r.result.failures.items()]
+    for summary in summarise(records):
+        lines.append(
+            f"{summary.dtype}, {summary.problems} problems: geomean {summary.geomean:.2f}x and median {summary.median:.2f}x "
+            f"the best PyTorch path; {summary.generated_share:.0%} of the time in generated kernels."
+        )
+        lines += [
+            f"  {what}: {', '.join(names)}"
+            for what, names in (("Lost", summary.losses), ("Failed", summary.failures))
+            if names
+        ]
+    lines.append(f"On {', '.join(sorted({record.machine.device for record in records}))}.")
+    return Group(table(headers, map(row, records), left=2), *map(Text, lines))

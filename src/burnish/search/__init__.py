@@ -1,0 +1,1 @@
+"""Finding the fastest right candidate, for one problem or for many."""

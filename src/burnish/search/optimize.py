@@ -1,0 +1,183 @@
+"""One problem, from start to result. The original and `torch.compile` are candidates too."""
+
+import contextlib
+import math
+import re
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from burnish.errors import BurnishError
+from burnish.graph.floor import work_of
+from burnish.graph.graph import Graph
+from burnish.judge import baselines
+from burnish.judge.court import Contender
+from burnish.judge.judge import Judge
+from burnish.judge.verdict import Verdict
+from burnish.judge.workers import WorkerFailure
+from burnish.problem.candidate import Candidate, digest
+from burnish.problem.problem import Problem
+from burnish.search.planning import Planner, Progress
+from burnish.search.result import OURS, Result, pack_constants
+from burnish.search.workshop import Workshop
+
+BASELINE_SECONDS = 600.0
+RACE_SECONDS = 0.6
+_INTERPRETED_BYTES, _INTERPRETED_FLOPS = 4e6, 4e9
+"""What Triton's interpreter gets through in a second, at best."""
+
+
+def stored(key: str | None, workshop: Workshop, budget: float) -> Result | None:
+    """`key` stands for a problem's content. An earlier result serves unless a longer search could improve on it."""
+    saved = workshop.store.run(digest(key, workshop.identity)) if key else None
+    result = Result.model_validate_json(saved) if saved else None
+    return result if result and (not result.exhausted or result.budget >= budget) else None
+
+
+def reuse_or_optimize(
+    problem: Problem, key: str | None, workshop: Workshop, budget: float, progress: Progress
+) -> Result:
+    if earlier := stored(key, workshop, budget):
+        return earlier.model_copy(update={"from_store": True, "problem": problem.name})
+    result, files = optimize(problem, workshop, budget, progress)
+    if key:
+        workshop.store.save_run(digest(key, workshop.identity), files, result.model_dump_json())
+    return result
+
+
+def optimize(
+    problem: Problem,
+    workshop: Workshop,
+    budget: float,
+    progress: Progress,
+    against: Sequence[str] = baselines.CANDIDATES,
+    profiled: bool = False,
+) -> tuple[Result, tuple[str, ...]]:
+    """The result, and the files that the problem read."""
+    start = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        # On a GPU the baselines compile meanwhile, in a worker that no candidate can crash until it has been checked.
+        # On the CPU that would disturb the timings.
+        side_by_side = workshop.device != "cpu"
+        threads = stack.enter_context(ThreadPoolExecutor(1))
+        judge = stack.enter_context(workshop.judge(problem))
+        referee = stack.enter_context(workshop.judge(problem)) if side_by_side else judge
+        compiling = threads.submit(_compile_baselines, referee, against) if side_by_side else None
+        progress("loading and capturing")
+        survey = judge.survey()
+        result = Result(
+            problem=problem.name,
+            machine=workshop.machine,
+            winner="eager",
+            interface=survey.interface,
+            constants=pack_constants(survey.constants),
+            budget=budget,
+        )
+        if survey.graph is None:
+            result.notes.append(f"No kernels were generated, because {survey.obstacle}.")
+        else:
+            if workshop.timed:
+                result.floor = work_of(survey.graph).floor(workshop.ceilings(judge))
+            else:
+                _refuse_if_too_large(survey.graph, budget)
+            planner = Planner(workshop, judge, survey, survey.graph, start + budget, progress)
+            planner.search()
+            progress("checking the whole model")
+            result.candidate, result.verdict = _verified_plan(planner, math.inf if workshop.timed else budget)
+            result.regions, result.left_to_pytorch = list(planner.reports.values())[::-1], planner.left_to_pytorch
+            result.notes += planner.notes
+            result.exhausted = planner.exhausted
+        result.seconds = time.monotonic() - start
+        if not workshop.timed:
+            result.winner = "plan" if result.candidate else "eager"
+            return result, survey.files
+        if side_by_side:
+            judge.close()
+        progress("compiling the baselines")
+        result.failures = compiling.result() if compiling else _compile_baselines(referee, against)
+        progress("timing against the baselines")
+        try:
+            _decide(result, referee, [name for name in against if name not in result.failures], profiled)
+        except WorkerFailure as failure:
+            raise BurnishError(f"{problem.name} could not be timed: {failure}.") from failure
+        return result, survey.files
+
+
+def _refuse_if_too_large(graph: Graph, budget: float) -> None:
+    work = work_of(graph)
+    seconds = work.nbytes / _INTERPRETED_BYTES + (work.half_flops + work.float_flops) / _INTERPRETED_FLOPS
+    if seconds > budget:
+        raise BurnishError(
+            f"Checking this problem once in Triton's interpreter would take over {seconds:.0f} s, and the budget is "
+            f"{budget:.0f} s. Raise --budget, or make the problem smaller with --set."
+        )
+
+
+def _compile_baselines(judge: Judge, names: Sequence[str]) -> dict[str, str]:
+    """Why each that failed did."""
+    verdicts = {name: judge.compile_baseline(name, BASELINE_SECONDS) for name in names}
+    return {name: f"{verdict.outcome}: {verdict.reason}" for name, verdict in verdicts.items() if verdict}
+
+
+def _verified_plan(planner: Planner, patience: float) -> tuple[Candidate | None, Verdict | None]:
+    """Regions that are each accurate enough may not be so together. Then as many are kept as pass."""
+    if not (planner.chosen or planner.used or planner.layout.prepared):
+        return None, None
+    kept: list[str] = []
+    best: tuple[Candidate | None, Verdict | None] = (None, None)
+    groups = [list(planner.chosen)]
+    while groups:
+        keys = groups.pop()
+        candidate = planner.plan(kept + keys)
+        verdict = planner.judge.check(None, candidate, patience)
+        if verdict.accepted:
+            kept, best = kept + keys, (candidate, verdict)
+        elif len(keys) > 1 and verdict.outcome != "timed out":
+            groups += [keys[len(keys) // 2 :], keys[: len(keys) // 2]]
+        else:
+            what = ", ".join(planner.reports[key].label for key in keys) or "The plan"
+            planner.notes.append(f"{what} was rejected as part of the whole model: {verdict.reason}.")
+            for key in keys:
+                planner.reports[key].chosen = planner.reports[key].after = None
+            if keys and not groups and not kept and planner.used:
+                groups.append([])
+    return best
+
+
+def _decide(result: Result, judge: Judge, names: list[str], profiled: bool) -> None:
+    """Choose among the plan and the baselines that are candidates. Then time the choice afresh, beside them all."""
+    options: dict[str, Contender] = {name: name for name in names if name in baselines.CANDIDATES}
+    if result.candidate:
+        options["plan"] = result.candidate
+        if result.candidate.rewrites and not result.candidate.modules and baselines.COMPILE in names:
+            compiled = _through_torch_compile(result.candidate)
+            if judge.try_out(None, compiled, BASELINE_SECONDS).accepted:
+                options["compiled plan"] = compiled
+    seconds = {
+        name: timing.seconds
+        for name, timing in zip(options, judge.race(None, list(options.values()), RACE_SECONDS / 2))
+    }
+    seconds[baselines.EAGER] *= 0.98  # anything else must win by more than the noise
+    for name in sorted(seconds, key=seconds.__getitem__):
+        winner = options[name]
+        if name in (baselines.EAGER, "plan"):
+            break
+        verdict = judge.check(None, winner)
+        if verdict.accepted:
+            if isinstance(winner, Candidate):
+                result.candidate, result.verdict = winner, verdict
+            break
+        result.notes.append(f"{name} was faster, but did not pass: {verdict.reason}.")
+    result.winner = "plan" if isinstance(winner, Candidate) else winner  # type: ignore[assignment]
+    timings = judge.race(None, [*names, *[winner] * isinstance(winner, Candidate)], RACE_SECONDS)
+    result.timings = dict(zip(names, timings)) | {OURS: timings[names.index(winner) if isinstance(winner, str) else -1]}
+    if profiled and isinstance(winner, Candidate) and winner.modules:
+        ours = {name for text in winner.modules.values() for name in re.findall(r"^def (\w+)", text, re.MULTILINE)}
+        with contextlib.suppress(WorkerFailure):  # some systems let nobody trace the GPU
+            times = judge.kernel_times(None, winner)
+            result.generated_share = sum(times[name] for name in times.keys() & ours) / (sum(times.values()) or 1)
+
+
+def _through_torch_compile(candidate: Candidate) -> Candidate:
+    source = f"{candidate.source}\n\nrun = torch.compile(run, dynamic=False)\n"
+    return Candidate(name="PyTorch calls through torch.compile", source=source, rewrites=candidate.rewrites)

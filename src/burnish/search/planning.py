@@ -1,0 +1,151 @@
+"""From a captured graph to the best plan for it: rewrites first, then kernels region by region."""
+
+import collections
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from burnish.compiler.compile import Coverage, RegionCompiler
+from burnish.errors import describe
+from burnish.graph import rewrites, source
+from burnish.graph.floor import work_of
+from burnish.graph.graph import Graph, Node
+from burnish.graph.regions import Layout, Region, cut
+from burnish.judge.court import Scope, Survey
+from burnish.judge.judge import Judge
+from burnish.judge.workers import WorkerFailure
+from burnish.problem.candidate import Candidate, digest
+from burnish.search.result import RegionResult, Trial
+from burnish.search.schedules import ScheduleProposer
+from burnish.search.tuner import Tuner, screened
+from burnish.search.workshop import Workshop
+
+Progress = Callable[[str], None]
+
+
+@dataclass
+class Planner:
+    workshop: Workshop
+    judge: Judge
+    survey: Survey
+    graph: Graph
+    deadline: float
+    progress: Progress
+    used: tuple[str, ...] = ()  # rewrites
+    chosen: dict[str, Candidate] = field(default_factory=dict)  # by the digest of a region's graph
+    reports: dict[str, RegionResult] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    exhausted: bool = False
+    layout: Layout = field(init=False)
+
+    def search(self) -> None:
+        self._rewrite()
+        self.layout = cut(self.graph, Coverage(self.graph) if self.workshop.generates else lambda node: False)
+        repeats = collections.Counter(region.graph.digest for region in self.layout.regions)
+        proposers: dict[str, tuple[Region, ScheduleProposer]] = {}
+        for key, region in {r.graph.digest: r for r in reversed(self.layout.regions) if r.reads}.items():
+            assert self.workshop.card is not None
+            where = next((node.module or node.line for node in region.nodes if node.module or node.line), "")
+            self.reports[key] = RegionResult(label=region.label, where=where, repeats=repeats[key])
+            try:
+                proposers[key] = (
+                    region,
+                    ScheduleProposer(RegionCompiler(region.graph, self.workshop.card, self.survey.tf32)),
+                )
+            except Exception as error:  # a gap in the compiler costs one region, not the run
+                self.notes.append(f"The compiler failed on {region.label}, which stays with PyTorch: {describe(error)}")
+        (self._tune if self.workshop.timed else self._choose_untimed)(proposers)
+
+    def plan(self, keys: list[str] | None = None) -> Candidate:
+        """With only the regions in `keys` replaced, if that is given."""
+        chosen = self.chosen if keys is None else {key: self.chosen[key] for key in keys}
+        return source.plan(self.layout, chosen, "generated kernels" if chosen else "PyTorch calls", self.used)
+
+    @property
+    def left_to_pytorch(self) -> list[str]:
+        plain = (step for step in self.layout.steps if isinstance(step, Node) and step.outputs and not step.is_view)
+        return sorted({node.op for node in plain}) if self.workshop.generates else []
+
+    def _rewrite(self) -> None:
+        """Keep each rewrite that is accurate and, as PyTorch calls, faster."""
+        for name, rule in rewrites.REWRITES.items():
+            changed = (
+                rewrites.apply(self.graph, rule) if self.workshop.timed or rule is not rewrites.channels_last else None
+            )
+            if changed is None or time.monotonic() > self.deadline:
+                self.exhausted |= changed is not None
+                continue
+            self.progress(f"trying the rewrite {name}")
+            before, after = source.as_pytorch(self.graph), source.as_pytorch(changed, rewrites=(*self.used, name))
+            try:
+                if self.workshop.timed:
+                    old, new = self.judge.race(None, [before, after], 0.1)
+                    if new.seconds > 0.98 * old.seconds:
+                        continue
+                if (verdict := self.judge.check(None, after)).accepted:
+                    self.graph, self.used = self.judge.observe(changed), after.rewrites
+                else:
+                    self.notes.append(f"The rewrite {name} was left out: {verdict.reason}.")
+            except WorkerFailure as failure:
+                self.notes.append(f"The rewrite {name} was left out: {failure}.")
+
+    def _tune(self, proposers: dict[str, tuple[Region, ScheduleProposer]]) -> None:
+        workshop, tuners = self.workshop, {}
+        for key, (region, proposer) in proposers.items():
+            assert workshop.builders is not None
+            context = digest(workshop.identity, key, self.survey.tf32)
+            scope, note = Scope(self.graph, region), self._noting(self.reports[key])
+            tuners[key] = Tuner(scope, proposer, self.judge, workshop.builders, workshop.store, context, note)
+            tuners[key].start(proposer.first())
+        gaps = {}
+        for key, tuner in tuners.items():
+            report, graph = self.reports[key], tuner.scope.region.graph
+            report.floor = work_of(graph).floor(workshop.ceilings(self.judge))
+            try:
+                report.before = self.judge.race(tuner.scope, [source.as_pytorch(graph)], 0.005)[0].seconds
+                gaps[key] = report.repeats * max(report.before - report.floor, 0.05 * report.before)
+            except WorkerFailure as failure:
+                self.notes.append(
+                    f"{report.label} stays with PyTorch, because it could not be run by itself: {failure}."
+                )
+        for key in sorted(gaps, key=gaps.__getitem__, reverse=True):
+            tuner, report, now = tuners[key], self.reports[key], time.monotonic()
+            if now > self.deadline and len(gaps) < len(tuners):  # the worst region always gets its turn
+                self.exhausted = True
+                break
+            try:
+                tuner.search(now + 0.9 * (self.deadline - now) * gaps[key] / sum(gaps.values()))
+            except (AssertionError, KeyError, ValueError) as error:
+                self.notes.append(f"The compiler failed on a schedule for {report.label}: {describe(error)}")
+            self.exhausted |= tuner.exhausted
+            self.progress(f"{report.label}: checking the leaders")
+            if winner := tuner.winner():
+                self.chosen[key], report.after = winner
+                report.chosen = winner[0].name
+            del gaps[key]
+
+    def _noting(self, report: RegionResult) -> Callable[[Trial], None]:
+        def note(trial: Trial) -> None:
+            report.trials.append(trial)
+            times = [t.verdict.timing.seconds for t in report.trials if t.verdict.timing]
+            best = f", best {report.before / min(times):.2f}x eager" if times and report.before else ""
+            self.progress(f"{report.label}: {len(report.trials)} candidates{best}")
+
+        return note
+
+    def _choose_untimed(self, proposers: dict[str, tuple[Region, ScheduleProposer]]) -> None:
+        """With no card to race on, take the likeliest schedule that compiles within the target's limits."""
+        builders = self.workshop.builders
+        assert builders is not None
+        started = {key: builders.submit(p.first()[0], region.graph) for key, (region, p) in proposers.items()}
+        for key, (region, proposer) in proposers.items():
+            report, choice = self.reports[key], proposer.first()[0]
+            self.progress(f"compiling {report.label} for {builders.card.name}")
+            refusal = screened(started[key].result())
+            others = [*proposer.propose({})[:12], *proposer.first()[1:]] if refusal else []
+            while refusal and others:
+                refusal = screened(builders.submit(choice := others.pop(0), region.graph).result())
+            if refusal is None:
+                self.chosen[key], report.chosen = choice, choice.name
+            else:
+                self.notes.append(f"{report.label} stays with PyTorch: {refusal.reason}.")

@@ -1,0 +1,89 @@
+"""What a search found."""
+
+import base64
+import io
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel
+
+from burnish.judge.verdict import Timing, Verdict
+from burnish.problem.candidate import Candidate
+
+OURS = "Burnish"
+
+
+class Machine(BaseModel):
+    device: str  # the card's name, or the CPU's
+    target: str | None = None  # the card that untimed kernels were written for
+    burnish: str
+    torch: str
+    triton: str | None
+
+
+class Trial(BaseModel):
+    name: str
+    knobs: dict[str, Any]
+    verdict: Verdict
+
+
+class RegionResult(BaseModel):
+    label: str
+    where: str  # the submodule or line that it first occurs in
+    repeats: int
+    floor: float | None = None
+    before: float | None = None  # seconds as PyTorch calls
+    after: float | None = None
+    chosen: str | None = None  # the name of the candidate that replaced those calls
+    trials: list[Trial] = []
+
+
+class Result(BaseModel):
+    problem: str
+    machine: Machine
+    winner: Literal["plan", "torch.compile", "eager"]
+    candidate: Candidate | None = None  # the best plan, even where it lost
+    verdict: Verdict | None = None  # on that plan
+    interface: dict[str, Any]  # see `runtime.module.Kernels`
+    constants: str | None = None  # see `pack_constants`
+    timings: dict[str, Timing] = {}  # of the baselines and of `OURS`, in one race
+    failures: dict[str, str] = {}  # baselines that could not be had
+    floor: float | None = None
+    generated_share: float | None = None  # of the winner's GPU time
+    regions: list[RegionResult] = []
+    left_to_pytorch: list[str] = []
+    notes: list[str] = []
+    seconds: float = 0.0  # to the result, baselines aside
+    budget: float = 0.0
+    exhausted: bool = False  # whether the budget cut the search short
+    from_store: bool = False
+
+    @property
+    def best_baseline(self) -> str | None:
+        return min(self.timings.keys() - {OURS}, key=lambda name: self.timings[name].seconds, default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the fastest baseline that was tried."""
+        best = self.best_baseline
+        return self.timings[best].seconds / self.timings[OURS].seconds if best and OURS in self.timings else None
+
+    def constants_file(self) -> bytes | None:
+        return base64.b64decode(self.constants) if self.constants else None
+
+    def constant_tensors(self) -> dict[str, torch.Tensor]:
+        saved = self.constants_file()
+        return torch.load(io.BytesIO(saved), weights_only=True) if saved else {}
+
+    def summary(self) -> dict[str, Any]:
+        """As JSON, without the source, and with the figures that follow from the rest."""
+        fields = self.model_dump(mode="json", exclude={"candidate", "constants", "interface"})
+        rewrites = list(self.candidate.rewrites) if self.candidate else []
+        return fields | {"rewrites": rewrites, "best_baseline": self.best_baseline, "speedup": self.speedup}
+
+
+def pack_constants(constants: dict[str, torch.Tensor]) -> str | None:
+    if not constants:
+        return None
+    torch.save(constants, file := io.BytesIO())
+    return base64.b64encode(file.getvalue()).decode()

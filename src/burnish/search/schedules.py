@@ -1,0 +1,84 @@
+"""The compiler as a proposer: it walks a region's schedules, one kernel at a time."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from burnish.compiler.compile import Choice, Compiled, RegionCompiler
+from burnish.compiler.scheduling import Schedule
+from burnish.compiler.skeletons.rows import RowsSchedule
+from burnish.problem.candidate import Candidate
+
+ROWS_SEEDS = 8
+CLOSE = 1.1
+"""A candidate within this factor of the best is worth refining."""
+
+
+class ScheduleProposer:
+    def __init__(self, compiler: RegionCompiler) -> None:
+        self.compiler = compiler
+        self.made: dict[str, Compiled] = {}
+        self.variations: dict[str, tuple[Compiled, str]] = {}  # for a digest: its parent, and the kernel that differs
+        self.roots = [self._make(choice) for choice in compiler.starts()]
+
+    def _make(self, choice: Choice) -> Compiled:
+        compiled = self.compiler.compile(choice)
+        # Another tile can regroup what follows the contraction, and a rows schedule suits only its own group.
+        menus = compiled.menus.items()
+        if stale := {
+            key for key, menu in menus if isinstance(menu.chosen, RowsSchedule) and menu.chosen not in menu.seeds
+        }:
+            return self._make(Choice(choice.library, tuple(pair for pair in choice.schedules if pair[0] not in stale)))
+        return self.made.setdefault(compiled.candidate.digest, compiled)
+
+    def _varied(self, parent: Compiled, options: Mapping[str, list[Schedule]]) -> Iterator[Candidate]:
+        """Each kernel's first option, then each one's second, and so on."""
+        columns = ([(key, schedule) for schedule in schedules] for key, schedules in options.items())
+        for key, schedule in filter(None, itertools.chain(*itertools.zip_longest(*columns))):
+            child = self._make(parent.choice.changed({key: schedule}))
+            if child is not parent:
+                self.variations[child.candidate.digest] = parent, key
+                yield child.candidate
+
+    def first(self) -> list[Candidate]:
+        return [root.candidate for root in self.roots]
+
+    def propose(self, times: Mapping[str, float]) -> list[Candidate]:
+        if not times:
+            return [child for root in self.roots for child in self._varied(root, self._seeds(root, contractions=True))]
+        best, found = min(times.values()), []
+        ranked = [self.made[key] for key in sorted(times, key=times.__getitem__) if key in self.made]
+        for library in (False, True):
+            own = [c for c in ranked if c.choice.library == library and times[c.candidate.digest] <= CLOSE * best]
+            leaders = {self._contractions(compiled): compiled for compiled in reversed(own)}
+            for place, leader in enumerate(sorted(leaders.values(), key=own.index)[:2]):
+                merged = self._make(leader.choice.changed(self._gains(leader, times)))
+                options = {key: list(menu.neighbours)[: 5 if place else None] for key, menu in merged.menus.items()}
+                unexplored = {} if place else self._seeds(merged, contractions=False)
+                found += [merged.candidate, *self._varied(merged, options | unexplored)]
+        return found
+
+    def _seeds(self, compiled: Compiled, contractions: bool) -> dict[str, list[Schedule]]:
+        explored = {key for parent, key in self.variations.values() if parent.choice.library == compiled.choice.library}
+        return {
+            key: list(menu.seeds)[: ROWS_SEEDS if isinstance(menu.chosen, RowsSchedule) else None]
+            for key, menu in compiled.menus.items()
+            if contractions or (isinstance(menu.chosen, RowsSchedule) and key not in explored)
+        }
+
+    def _contractions(self, compiled: Compiled) -> tuple[Schedule, ...]:
+        return tuple(schedule for _, schedule in compiled.choice.schedules if not isinstance(schedule, RowsSchedule))
+
+    def _gains(self, leader: Compiled, times: Mapping[str, float]) -> dict[str, Schedule]:
+        """For each of the leader's rows kernels, the schedule that did best when it alone was varied."""
+        best: dict[str, tuple[float, Schedule]] = {}
+        for digest, (parent, key) in self.variations.items():
+            before, after = times.get(parent.candidate.digest, float("inf")), times.get(digest)
+            chosen = self.made[digest].menus[key].chosen
+            fits = (
+                key in leader.menus
+                and isinstance(chosen, RowsSchedule)
+                and parent.choice.library == leader.choice.library
+            )
+            if fits and after is not None and after < min(before, best.get(key, (before,))[0]):
+                best[key] = after, chosen
+        return {key: schedule for key, (_, schedule) in best.items()}

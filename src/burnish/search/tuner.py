@@ -1,0 +1,139 @@
+"""The search loop: propose, compile in parallel, prune, race. It does not care who writes the candidates."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, as_completed
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from burnish.graph.source import as_pytorch
+from burnish.judge.builders import Builders, Built
+from burnish.judge.court import Scope
+from burnish.judge.judge import Judge
+from burnish.judge.verdict import Verdict
+from burnish.judge.workers import WorkerFailure
+from burnish.problem.candidate import Candidate
+from burnish.search.result import Trial
+from burnish.store.store import Store
+
+MAX_SPILLED_BYTES = 384
+"""For each thread. A little may spill on paths that seldom run."""
+MAX_ROUNDS = 4
+WORTHWHILE = 0.985
+"""A round that does not bring the best time below this share of what it was is the last."""
+FINALISTS = 4
+
+
+class Proposer(Protocol):
+    def first(self) -> list[Candidate]:
+        """The few likeliest candidates."""
+
+    def propose(self, times: Mapping[str, float]) -> list[Candidate]:
+        """More to try, likeliest first, given the seconds of those that passed so far, by digest."""
+
+
+def screened(built: Built) -> Verdict | None:
+    """Why a compiled candidate is not worth running, if it is not."""
+    if isinstance(built, Verdict):
+        return built
+    for kernel in built:
+        if kernel.spilled_bytes > MAX_SPILLED_BYTES:
+            return Verdict(outcome="pruned", reason=f"{kernel.kernel} spills {kernel.spilled_bytes} bytes of registers")
+    return None
+
+
+@dataclass
+class Tuner:
+    scope: Scope
+    proposer: Proposer
+    judge: Judge
+    builders: Builders
+    store: Store
+    context: str  # what the store keeps this region's verdicts under
+    on_trial: Callable[[Trial], None]
+    tried: dict[str, tuple[Candidate, Verdict]] = field(default_factory=dict)
+    building: dict[str, Future[Built]] = field(default_factory=dict)
+    exhausted: bool = False
+
+    @property
+    def times(self) -> dict[str, float]:
+        return {key: verdict.timing.seconds for key, (_, verdict) in self.tried.items() if verdict.timing}
+
+    def start(self, candidates: Sequence[Candidate]) -> None:
+        """Begin compiling whatever the store has no verdict on."""
+        for candidate in candidates:
+            if candidate.digest in self.tried or candidate.digest in self.building:
+                continue
+            if known := self.store.verdict(self.context, candidate):
+                self._record(candidate, known)
+            else:
+                self.building[candidate.digest] = self.builders.submit(candidate, self.scope.region.graph)
+
+    def _record(self, candidate: Candidate, verdict: Verdict) -> None:
+        self.tried[candidate.digest] = candidate, verdict
+        self.on_trial(Trial(name=candidate.name, knobs=candidate.knobs, verdict=verdict))
+
+    def _try(self, candidates: Sequence[Candidate], deadline: float | None) -> None:
+        """Each goes to the GPU as soon as it has compiled."""
+        self.start(candidates)
+        waiting = {self.building[c.digest]: c for c in candidates if c.digest not in self.tried}
+        try:
+            for future in as_completed(waiting, deadline and max(deadline - time.monotonic(), 0)):
+                candidate = waiting[future]
+                verdict = screened(future.result()) or self.judge.try_out(self.scope, candidate)
+                if "OutOfMemory" not in verdict.reason:  # that depends on who else is using the card
+                    self.store.save_verdict(self.context, candidate, verdict)
+                self._record(candidate, verdict)
+                if deadline and time.monotonic() > deadline:
+                    raise TimeoutError
+        except TimeoutError:
+            self.exhausted = True
+            for future, candidate in waiting.items():
+                if future.cancel():
+                    del self.building[candidate.digest]
+
+    def search(self, deadline: float) -> None:
+        """The first candidates are tried however late it is."""
+        first, best = self.proposer.first(), float("inf")
+        for number in range(MAX_ROUNDS):
+            if time.monotonic() > deadline:
+                self.exhausted = True
+                break
+            proposed = self.proposer.propose(self.times if number else {})
+            self._try([*first, *proposed], deadline)
+            best, before = min(self.times.values(), default=best), best
+            if best > WORTHWHILE * before:
+                break
+        self._try(first, None)
+
+    def winner(self) -> tuple[Candidate, float] | None:
+        """The fastest candidate that passes the whole accuracy rule and beats PyTorch's calls, with its seconds.
+
+        The best of many short timings is partly luck, so the leaders are raced again.
+        """
+        ranked = [self.tried[key][0] for key in sorted(self.times, key=self.times.__getitem__)]
+        plain = as_pytorch(self.scope.region.graph)
+        for _ in range(3 if ranked else 0):
+            # The best of each kind runs too: a kernel that is tuned cold may not hold its speed under load.
+            kinds = {candidate.name: candidate for candidate in reversed(ranked)}
+            leaders = list({c.digest: c for c in (*ranked[:FINALISTS], *kinds.values())}.values())
+            try:
+                bar, *timings = self.judge.race(self.scope, [plain, *leaders], 0.2)
+            except WorkerFailure:
+                ranked = ranked[1:]
+                continue
+            for seconds, _, candidate in sorted((t.seconds, n, c) for n, (t, c) in enumerate(zip(timings, leaders))):
+                if seconds >= bar.seconds:
+                    return None
+                if self._passes(candidate):
+                    return candidate, seconds
+            ranked = [candidate for candidate in ranked if candidate.digest in self.times]
+        return None
+
+    def _passes(self, candidate: Candidate) -> bool:
+        context = f"{self.context}, thorough"
+        if (verdict := self.store.verdict(context, candidate)) is None:
+            self.store.save_verdict(context, candidate, verdict := self.judge.check(self.scope, candidate))
+        if not verdict.accepted:
+            self._record(candidate, verdict)
+        return verdict.accepted

@@ -1,0 +1,77 @@
+"""What searches on one machine share: the store, the workers, and the facts about the device."""
+
+import functools
+import importlib.metadata
+import threading
+from pathlib import Path
+from typing import Self
+
+import torch
+
+import burnish
+from burnish.device import cards
+from burnish.device.ceilings import Ceilings
+from burnish.errors import BurnishError
+from burnish.judge.builders import Builders
+from burnish.judge.judge import Judge
+from burnish.judge.workers import Nursery
+from burnish.problem.candidate import digest
+from burnish.problem.problem import Problem
+from burnish.search.result import Machine
+from burnish.store.store import Store
+
+
+@functools.cache
+def _source_digest() -> str:
+    return digest([path.read_bytes() for path in sorted(Path(burnish.__file__).parent.rglob("*.py"))])
+
+
+class Workshop:
+    def __init__(self, device: str, target: str | None = None) -> None:
+        if target and device != "cpu":
+            raise BurnishError("--target checks kernels in Triton's interpreter, so it needs --device cpu.")
+        self.device, self.timed = device, target is None
+        self.card = cards.target_card(target) if target else cards.card_of(device)
+        self.generates = bool(target) or cards.can_generate_for(self.card)
+        self.store = Store()
+        self.machine = Machine(
+            device=self.card.name if self.card and self.timed else cards.cpu_name(),
+            target=self.card.name if self.card and target else None,
+            burnish=burnish.__version__,
+            torch=str(torch.__version__),
+            triton=importlib.metadata.version("triton") if cards.has_triton() else None,
+        )
+        self._lock = threading.Lock()
+        self._nurseries: list[Nursery] = []
+        self.builders: Builders | None = None
+
+    @property
+    def identity(self) -> str:
+        """What verdicts are valid for. Any change to Burnish's own code is a new one."""
+        return digest(self.machine, _source_digest())
+
+    def judge(self, problem: Problem) -> Judge:
+        """Workers start only now, so a result from the store needs none."""
+        with self._lock:
+            if not self._nurseries:
+                self._nurseries.append(Nursery("compiles" if self.generates else "runs"))
+                if self.card and self.generates:
+                    self.builders = Builders(self._nurseries[0], self.card, present=self.timed)
+                if not self.timed:
+                    self._nurseries.append(Nursery("interprets"))
+        return Judge(problem, self.card, self._nurseries[-1], self.store.home)
+
+    def ceilings(self, judge: Judge) -> Ceilings:
+        key = f"ceilings of {self.machine.device}"
+        if (known := self.store.fact(key)) is None:
+            self.store.save_fact(key, known := judge.ceilings().model_dump_json())
+        return Ceilings.model_validate_json(known)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.builders:
+            self.builders.close()
+        for nursery in self._nurseries:
+            nursery.close()

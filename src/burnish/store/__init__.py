@@ -1,0 +1,1 @@
+"""What earlier runs found, kept in SQLite under `BURNISH_HOME`."""

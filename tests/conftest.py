@@ -1,0 +1,29 @@
+"""Without a GPU, generated kernels run in Triton's interpreter. With one, the same tests run them on it."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+TRITON = importlib.util.find_spec("triton") is not None
+if TRITON and not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from burnish.runtime import interpreter
+
+    interpreter.repair()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("triton") and not TRITON:
+            item.add_marker(pytest.mark.skip(reason="needs Triton"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("BURNISH_HOME", str(tmp_path / "home"))
+    torch.manual_seed(0)

@@ -1,0 +1,94 @@
+"""Compiling a function and judging the result in this process, on the GPU or in the interpreter."""
+
+import dataclasses
+
+import torch
+
+from burnish.compiler.compile import Choice, Coverage, RegionCompiler
+from burnish.device.cards import TARGETS, card_of
+from burnish.graph import source
+from burnish.graph.capture import capture
+from burnish.graph.execute import bind, observed
+from burnish.graph.regions import cut
+from burnish.judge import draws, runners
+from burnish.judge.case import Case
+from burnish.problem.problem import Instance, Settings
+from burnish.runtime import binding
+
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+# In the interpreter, a card with few multiprocessors makes small tensors take the paths of large ones.
+CARD = card_of(DEVICE) or dataclasses.replace(TARGETS["h100"], processors=8)
+QUICK = (draws.EXAMPLE, draws.SIGNED)
+SPECIAL = (draws.EXAMPLE, draws.TRIALS[-1])
+
+
+class Subject:
+    def __init__(self, model, *inputs, card=CARD):
+        model = binding.as_module(model).to(DEVICE)
+        self.inputs = [tensor.to(DEVICE) for tensor in inputs]
+        instance = Instance(model, tuple(self.inputs), {}, Settings(device=DEVICE))
+        captured = capture(instance)
+        known = {key: tensor.detach() for key, tensor in binding.named_tensors(model).items()} | captured.constants
+        graph = captured.graph
+        self.tensors = {key: known[key] for key in (*graph.weights.values(), *graph.state.values())}
+        self.graph = observed(
+            graph, {name: draws.duplicate(t) for name, t in bind(graph, self.tensors, self.inputs).items()}
+        )
+        self.layout = cut(self.graph, Coverage(self.graph))
+        tf32 = (False, DEVICE != "cpu")
+        self.compilers = {r.graph.digest: RegionCompiler(r.graph, card, tf32) for r in self.layout.regions if r.reads}
+        state = list(graph.state.values())
+        fixed = dict.fromkeys(captured.constants, "fixed")
+        self.case = Case(
+            self.graph, runners.of_model(instance, state, instance.call), self.tensors, state, self.inputs, fixed
+        )
+
+    @property
+    def left_to_pytorch(self):
+        return [
+            step.op for step in self.layout.steps if hasattr(step, "op") and not step.is_view and step.op != "copy_"
+        ]
+
+    @property
+    def menus(self):
+        (compiler,) = self.compilers.values()
+        return compiler.compile(Choice()).menus
+
+    def candidate(self, choice=None):
+        chosen = {key: compiler.compile(choice or Choice()).candidate for key, compiler in self.compilers.items()}
+        return source.plan(self.layout, chosen, "test")
+
+    def with_contraction(self, schedule):
+        key = next(key for key in self.menus if "contraction" in key)
+        return self.candidate(Choice().changed({key: schedule}))
+
+    def with_rows(self, schedule):
+        return self.candidate(Choice().changed({next(iter(self.menus)): schedule}))
+
+    def run(self, candidate, *inputs):
+        plan = candidate.load()
+        return plan.run(
+            plan.prepare(self.tensors), self.tensors, [tensor.to(DEVICE) for tensor in inputs] or self.inputs
+        )
+
+    def verdict(self, candidate=None, trials=QUICK):
+        plan = (candidate or self.candidate()).load()
+
+        def runner(tensors):
+            packed = plan.prepare(tensors)
+            return lambda inputs: plan.run(packed, tensors, inputs)
+
+        with torch.no_grad():
+            return self.case.check(runner, trials)
+
+    def assert_right(self, candidate=None, trials=QUICK):
+        candidate = candidate or self.candidate()
+        verdict = self.verdict(candidate, trials)
+        assert verdict.accepted, "\n".join([verdict.reason, *candidate.modules.values()])
+        return candidate
+
+
+def launches(candidate):
+    """The kernels that one call launches."""
+    runs = (text[text.index("def run(") :] for text in candidate.modules.values())
+    return [line.split("[")[0].strip() for run in runs for line in run.splitlines() if ",)](" in line]
