@@ -44,7 +44,10 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def is_unfinished(self, member: Member) -> bool:
-        """Whether one program computes only part of its reduction, so that nothing here can read it."""
+        """Whether one program computes only part of its reduction, so that a later stage must finish it."""
+
+    def can_read(self, member: Member, stage: Stage) -> bool:
+        return not self.is_unfinished(member)
 
     def substituted(self, mapping: Mapping[Axis, Index]) -> Self:
         twin = copy.copy(self)
@@ -61,7 +64,7 @@ class Group(abc.ABC):
 
     def joined(self, stage: Stage) -> Self | None:
         read = [load for load in stage.loads if load.tensor in self.members]
-        if any(self.is_unfinished(self.members[load.tensor]) for load in read):
+        if not all(self.can_read(self.members[load.tensor], stage) for load in read):
             return None
         mapping = (
             self._through(stage, max(read, key=lambda load: load.tensor.meta.numel)) if read else self._beside(stage)
@@ -118,11 +121,12 @@ class Group(abc.ABC):
     def _beside(self, stage: Stage) -> Mapped | None:
         """Match axes with a member of the same shape that reads some of the same data."""
         sources = {load.tensor for load in stage.loads}
+        shape = stage.target.shape
         for member in self.members.values():
-            if member.stage.target.shape == stage.target.shape and sources & {
-                load.tensor for load in member.stage.loads
-            }:
-                mapping = dict(zip(stage.axes, member.place.indices))
+            other = member.stage.target.shape
+            alike = [size for size in shape if size > 1] == [size for size in other if size > 1]
+            if alike and sources & {load.tensor for load in member.stage.loads}:
+                mapping = dict(zip(stage.axes, unflatten(flatten(member.place.indices, other), shape)))
                 if not isinstance(stage.reduction, Reduce):
                     return mapping
                 if (spare := self.spare_axis(stage.reduction.extent)) is not None:
@@ -217,9 +221,10 @@ class RowsGroup(Group):
 class ProductGroup(Group):
     """A contraction and its epilogue. A side of the tile may be cut in two, for reductions over short runs of it."""
 
-    def __init__(self, product: Product, narrowed: frozenset[Tensor], blocks: tuple[int, int]) -> None:
+    def __init__(self, product: Product, narrowed: frozenset[Tensor], blocks: tuple[int, int], sweep: int = 1) -> None:
+        """One program takes `sweep` tiles along N."""
         super().__init__(narrowed)
-        self.product, self.blocks = product, blocks
+        self.product, self.blocks, self.reach = product, blocks, (blocks[0], blocks[1] * sweep)
         self.sides: tuple[tuple[Axis, ...], ...] = ((product.m,), (product.n,))
         axes = (product.batch, product.m, product.n)
         self.total: Expr = Tensor("total", Meta.dense(tuple(axis.extent for axis in axes), FLOAT))[
@@ -232,12 +237,18 @@ class ProductGroup(Group):
         return None
 
     def spanned_sides(self, reduce: Reduce) -> list[int]:
-        """The sides along which the reduction runs beyond one tile."""
+        """The sides along which the reduction runs beyond one program."""
         lengths = (self.product.m.extent, self.product.n.extent)
-        return [side for side in (0, 1) if self.sides[side][0] in reduce.over and lengths[side] > self.blocks[side]]
+        return [side for side in (0, 1) if self.sides[side][0] in reduce.over and lengths[side] > self.reach[side]]
 
     def is_unfinished(self, member: Member) -> bool:
         return isinstance(member.reduction, Reduce) and bool(self.spanned_sides(member.reduction))
+
+    def can_read(self, member: Member, stage: Stage) -> bool:
+        """What a sweep reduces is known only after it, when the tiles are gone."""
+        swept = self.reach != self.blocks and self.product.n not in member.place.axes
+        same_size = stage.reduction is None and stage.target.meta.numel == member.stage.target.meta.numel
+        return not self.is_unfinished(member) and (same_size or not swept)
 
     def fitting(self, stage: Stage, mapping: Mapped) -> "tuple[Self, Mapped] | None":
         if stage.reduction is None:

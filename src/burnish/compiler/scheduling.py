@@ -25,6 +25,7 @@ class Menu:
     chosen: Schedule
     seeds: Sequence[Schedule]
     neighbours: Sequence[Schedule] = ()
+    traffic: int = 0  # bytes, of a rows kernel
 
 
 class Scheduler:
@@ -79,7 +80,9 @@ class Scheduler:
                 product, schedule, operands = self.products[head]
                 joining = later if schedule.splits == 1 else []
                 group, needed = self._group(
-                    lambda n: grown(ProductGroup(product, n, (schedule.m, schedule.n)), joining), later, kept
+                    lambda n: grown(ProductGroup(product, n, (schedule.m, schedule.n), schedule.sweep), joining),
+                    later,
+                    kept,
                 )  # noqa: B023
                 made, follow = contraction.lower(group, operands, schedule, self.card, needed, name, self.names)
             else:
@@ -98,7 +101,7 @@ class Scheduler:
         schedule = self.wanted.get(key) or seeds[0]
         assert isinstance(schedule, RowsSchedule)
         if tuned:
-            self.menus[key] = Menu(schedule, seeds)
+            self.menus[key] = Menu(schedule, seeds, traffic=rows_schedules.traffic(group))
         return schedule, longest if schedule.parts > 1 and not schedule.exchange else None
 
     def _group(

@@ -181,6 +181,8 @@ class Court:
         with torch_private.inductor_options(options), torch_private.autotuning_inside(self.alone):
             self.whole.timed_call(runner)()
         self.compiled[name] = model
+        if self.device != "cpu":
+            torch.cuda.empty_cache()
 
     def check(self, scope: Scope | None, contender: Contender, quick: bool, patience: float) -> Verdict:
         """Every trial that fits in `patience` seconds; or, if `quick`, only the example and then a short timing."""

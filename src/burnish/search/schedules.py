@@ -9,7 +9,9 @@ from burnish.compiler.skeletons.rows import RowsSchedule
 from burnish.problem.candidate import Candidate
 
 ROWS_SEEDS = 8
-CLOSE = 1.1
+NOTICEABLE = 2e10
+"""Bytes for each second of the whole call. Less takes about a hundredth of that time."""
+CLOSE = 1.15
 """A candidate within this factor of the best is worth refining."""
 
 
@@ -44,7 +46,7 @@ class ScheduleProposer:
 
     def propose(self, times: Mapping[str, float]) -> list[Candidate]:
         if not times:
-            return [child for root in self.roots for child in self._varied(root, self._seeds(root, contractions=True))]
+            return [child for root in self.roots for child in self._varied(root, self._opening(root))]
         best, found = min(times.values()), []
         ranked = [self.made[key] for key in sorted(times, key=times.__getitem__) if key in self.made]
         for library in (False, True):
@@ -53,16 +55,24 @@ class ScheduleProposer:
             for place, leader in enumerate(sorted(leaders.values(), key=own.index)[:2]):
                 merged = self._make(leader.choice.changed(self._gains(leader, times)))
                 options = {key: list(menu.neighbours)[: 5 if place else None] for key, menu in merged.menus.items()}
-                unexplored = {} if place else self._seeds(merged, contractions=False)
+                unexplored = {} if place else self._unexplored(merged, best)
                 found += [merged.candidate, *self._varied(merged, options | unexplored)]
         return found
 
-    def _seeds(self, compiled: Compiled, contractions: bool) -> dict[str, list[Schedule]]:
+    def _opening(self, root: Compiled) -> dict[str, list[Schedule]]:
+        """Where there is a contraction, the small kernels around it wait until it is settled."""
+        options = {
+            key: list(menu.seeds) for key, menu in root.menus.items() if not isinstance(menu.chosen, RowsSchedule)
+        }
+        return options if options or root.choice.library else self._unexplored(root, 0.0)
+
+    def _unexplored(self, compiled: Compiled, seconds: float) -> dict[str, list[Schedule]]:
+        """Schedules for the rows kernels that have had none tried, and that could matter in a call of this length."""
         explored = {key for parent, key in self.variations.values() if parent.choice.library == compiled.choice.library}
         return {
-            key: list(menu.seeds)[: ROWS_SEEDS if isinstance(menu.chosen, RowsSchedule) else None]
+            key: list(menu.seeds)[:ROWS_SEEDS]
             for key, menu in compiled.menus.items()
-            if contractions or (isinstance(menu.chosen, RowsSchedule) and key not in explored)
+            if isinstance(menu.chosen, RowsSchedule) and key not in explored and menu.traffic >= NOTICEABLE * seconds
         }
 
     def _contractions(self, compiled: Compiled) -> tuple[Schedule, ...]:

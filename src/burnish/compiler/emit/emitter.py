@@ -161,6 +161,8 @@ class Emitter(Builder):
                 tile = self.index(expr.index)
                 fits = tile.wide == (expr.dtype == torch.int64)
                 return tile if fits else self.define(f"{{}}.to({maths.triton_type(expr.dtype)})", tile, hint="position")
+            case Op(args=(Load() as load,)) if expr.name == ROUNDINGS.get(load.tensor.meta.dtype):
+                return self.value(load)
             case Op(name="cast"):
                 return self.define(f"{{}}.to({maths.triton_type(expr.dtype)})", self.tile(expr.args[0]), hint="cast")
             case Op():

@@ -28,7 +28,7 @@ def print_module(graph: Graph, preparing: Sequence[HostStep], running: Sequence[
     run += [f'{name} = packed["{name}"]' for name in packed]
     run += _steps(graph, running, exists, set(names_in(graph.outputs)), anchor, device)
     host = [
-        source.function("prepare(weights)", [*prepare, f"return dict({', '.join(f'{n}={n}' for n in packed)})"]),
+        source.function("prepare(weights)", [*prepare, "return {" + ", ".join(f'"{n}": {n}' for n in packed) + "}"]),
         source.function("run(packed, state, inputs)", [*run, f"return {source.literal(graph.outputs)}"]),
     ]
     code = "\n\n\n".join([*kernels, *host])

@@ -12,10 +12,10 @@ from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter, plain_load
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member, ProductGroup
-from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Stage, Tensor, cast, op, rewrite
+from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Stage, Tensor, cast, find, op, rewrite
 from burnish.compiler.ir.index import Axis, Index, constant
 from burnish.compiler.skeletons.operands import LOW_SCALE, Operand, Window, window
-from burnish.compiler.skeletons.partials import Deferred, Running, finishing, partial_tensors
+from burnish.compiler.skeletons.partials import Deferred, Running, divide, finishing, partial_tensors
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
 
@@ -61,13 +61,7 @@ def lower(
         tensors = partial_tensors(stage.target.name, stage.reduction, stage.target.shape, main.part.extent, names)
         main.emit([Member(stage, tensors[0][(*product.at, main.part.index)], group.total)], Deferred(names))
         return [main.kernel], [finishing(stage, "sum", tensors, Axis("part", main.part.extent))]
-    deferred, postponed = Deferred(names), set()
-    for tensor, member in group.members.items():
-        if group.is_unfinished(member) and tensor in needed and (parts := main.parts(member.reduction)[0]) > 1:  # type: ignore[arg-type]
-            deferred.add(member, parts)
-            postponed.add(tensor)
-    rereads = {load.tensor for stage in deferred.stages for load in stage.loads}
-    stored = [member for t, member in group.members.items() if (t in needed or t in rereads) and t not in postponed]
+    deferred, stored = divide(group, needed, lambda reduce: main.parts(reduce)[0], names)
     main.emit(stored, deferred)
     return [main.kernel], deferred.stages
 
@@ -146,6 +140,8 @@ class _Contraction:
 
     def _first(self, side: int) -> Tile:
         e, axis = self.emitter, self.axes[side]
+        if self.tiles[side].extent == 1:
+            return literal(0)
         size = self.sizes[side] if self.reach[side] == self.blocks[side] else self.reach[side]
         return e.block_start(e.bindings[self.tiles[side]].position, size, axis.extent, f"first_{axis.name}")
 
@@ -198,10 +194,10 @@ class _Contraction:
             value = op("where", e.hold(mask, torch.bool, own.axes), value, 0.0)
         return e.stored_as(value, self.dot_dtype)
 
-    def _dot(self, left: Tile, right: Tile, total: Tile | None) -> Tile:
+    def _dot(self, left: Tile, right: Tile, total: Tile | None, name: str | None = None) -> Tile:
         precision = {True: ', input_precision="tf32"', False: ', input_precision="ieee"'}[self.product.tf32]
         form = f"tl.dot({{}}, {{}}{', {}' * (total is not None)}{precision * (self.dot_dtype == FLOAT)})"
-        return self.emitter.define(form, left, right, *([total] if total else []), hint="total")
+        return self.emitter.define(form, left, right, *([total] if total else []), name=name, hint="total")
 
     def _step(self, start: Tile, sums: Sequence[Tile | None]) -> list[Tile]:
         e = self.emitter
@@ -212,8 +208,8 @@ class _Contraction:
             left = [e.define("in_registers({})", half, name=half.hint) for half in left]
         # The tensor cores truncate as they add, so the large product starts from zero in each step. A plain sum
         # would be folded back into the dot.
-        step = e.define("{}", self._dot(left[0], right[0], None), name="step")
-        small = e.define("{}", self._dot(left[0], right[1], self._dot(left[1], right[0], sums[1])), name="small_terms")
+        step = self._dot(left[0], right[0], None, "step")
+        small = self._dot(left[0], right[1], self._dot(left[1], right[0], sums[1]), "small_terms")
         return [step if sums[0] is None else e.define("tl.fma({}, 1.0, {})", step, sums[0], hint="total"), small]
 
     def _fast_total(self) -> Tile:
@@ -281,7 +277,7 @@ class _Contraction:
         final = [member for member in stored if n not in member.place.axes]
         within = [reduce for reduce in deferred.reductions if n not in reduce.over]
         along = [reduce for reduce in deferred.reductions if n in reduce.over]
-        wanted = [*along, *(m.reduction.parts[0] for m in final if isinstance(m.reduction, Reduce))]
+        wanted = [*along, *(r.parts[0] for r in find(Reduce, *(m.value for m in final)) if n in r.over)]
         running = []
         for reduce in dict.fromkeys(wanted):
             by_lane = not exact and reduce.over == (n,) and self.schedule.lanes
@@ -291,7 +287,11 @@ class _Contraction:
             margin = Running(e, Reduce("min", (n,), (group.total,), 0))
         first = self._first(1)
         with e.block(
-            "range({}, {}, {})", first, e.define("{} + {}", first, self.reach[1]), self.sizes[1], variable="start_n"
+            "range({}, {}, {})",
+            first,
+            e.define("{} + {}", first, self.reach[1], hint="end_n"),
+            self.sizes[1],
+            variable="start_n",
         ) as start:
             self._bind_side(1, start)
             total = self._exact_total() if exact else self._fast_total()

@@ -14,7 +14,7 @@ from burnish.compiler.skeletons.operands import can_pack
 from burnish.compiler.skeletons.rows import power_of_two
 from burnish.device.cards import Card
 
-SEEDS = 10
+SEEDS = 14
 _TILES = (
     (128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8), (64, 256, 4), (128, 64, 4), (128, 64, 8), (64, 128, 4),
     (64, 64, 4), (128, 32, 4), (64, 32, 4), (32, 128, 4), (32, 64, 2), (32, 32, 2), (128, 16, 4), (64, 16, 4),
@@ -119,15 +119,12 @@ class Space:
         )
         together = 1 if s.persistent else max(min(fit, rounds), 1)
         rate = _TENSOR_RATE / 3 if s.scheme == "split" else _FMA_RATE if self.plain_fp32 else _TENSOR_RATE * 2 / size
-        rate *= (
-            (1 if s.m >= 64 else 0.5)
-            * (1 if s.n >= 128 or s.registers else 0.85)
-            * (1 if together * s.warps >= 8 else 0.8)
-        )
+        rate *= (1 if s.m >= 64 else 0.5) * s.n / (s.n + (12 if s.registers else 20))  # each dot re-reads its left side
+        rate *= (1 if together * s.warps >= 8 else 0.8) * (0.85 if s.stages == 2 else 1)
         fetched = (s.m * (s.sweep == 1) + s.n) * depth * size
         in_flight = together * (s.stages - 1) * self._stage_bytes(s)
         tile = max(2 * s.m * s.n * depth / rate, fetched / min(_L2_RATE, in_flight / _LATENCY * 2))
-        epilogue = s.m * s.n / 12 * (0.7 if s.lanes else 1)
+        epilogue = s.m * s.n / 12 + (100 if s.lanes else 300)
         exposed = (_START * (0.3 if s.persistent else 1) + s.sweep * epilogue) / together**0.7
         active = min(programs, card.processors)
         memory = batch * (m + n) * k * size / min(_DRAM_RATE * card.processors, active * in_flight / _LATENCY / 1.5)

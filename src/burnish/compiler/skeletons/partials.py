@@ -1,6 +1,6 @@
 """Reductions that no single tile completes: carried along a loop, or finished by a later stage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,7 +9,7 @@ from burnish.compiler.emit import maths
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Binding, Emitter, number
 from burnish.compiler.emit.tiles import Tile
-from burnish.compiler.fusion import Member
+from burnish.compiler.fusion import Group, Member
 from burnish.compiler.inlining import unrolled
 from burnish.compiler.ir.expr import Expr, Reduce, Stage, Tensor, indices_of, op, rewrite
 from burnish.compiler.ir.index import Axis, Index
@@ -121,3 +121,16 @@ class Deferred:
         for (reduce, indices), (tensors, _) in self.stores.items():
             for tensor, value in zip(tensors, reduce.parts) if reduce in parts else ():
                 emitter.store(tensor[(*indices, parts[reduce])], value)
+
+
+def divide(
+    group: Group, needed: Container[Tensor], parts: Callable[[Reduce], int], names: Names
+) -> tuple[Deferred, list[Member]]:
+    """The needed members that later stages must finish, and the members that the kernel stores itself."""
+    deferred = Deferred(names)
+    for tensor, member in group.members.items():
+        if isinstance(member.reduction, Reduce) and group.is_unfinished(member) and tensor in needed:
+            deferred.add(member, parts(member.reduction))
+    reread = {load.tensor for stage in deferred.stages for load in stage.loads}
+    finished = (member for member in group.members.values() if not group.is_unfinished(member))
+    return deferred, [m for m in finished if m.stage.target in needed or m.stage.target in reread or m.stage.at]

@@ -17,7 +17,7 @@ from burnish.compiler.fusion import Member, RowsGroup
 from burnish.compiler.ir.expr import Expr, Reduce, Scan, Stage, Tensor, find, op, position
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.reductions import COMBINERS, identity
-from burnish.compiler.skeletons.partials import Deferred, Running, partial_tensors, settle
+from burnish.compiler.skeletons.partials import Running, divide, partial_tensors, settle
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
 
@@ -54,16 +54,7 @@ def lower(
     """The kernels, and the stages that remain to finish what they start. Later stages read the `needed` members."""
     longest = group.longest
     parts = math.ceil(longest.extent / schedule.share(longest.extent)) if longest else 1
-    deferred = Deferred(names)
-    for member in group.members.values():
-        if group.is_unfinished(member) and member.stage.target in needed:
-            deferred.add(member, parts)
-    rereads = {load.tensor for stage in deferred.stages for load in stage.loads}
-    stored = [
-        member
-        for tensor, member in group.members.items()
-        if (tensor in needed or tensor in rereads or member.stage.at) and not group.is_unfinished(member)
-    ]
+    deferred, stored = divide(group, needed, lambda _: parts, names)
     roots = [*deferred.reductions, *(root for member in stored for root in (member.value, member.place))]
 
     kernels, totals = [], {}

@@ -23,6 +23,11 @@ def _traffic(load: Load) -> int:
     return min(load.tensor.meta.numel, math.prod(axis.extent for axis in load.axes)) * load.tensor.meta.dtype.itemsize
 
 
+def traffic(group: RowsGroup) -> int:
+    """Roughly the bytes that the group's kernel reads, and as much again for what it writes."""
+    return 2 * sum(map(_traffic, find(Load, *(member.value for member in group.members.values()))))
+
+
 def _pieces(load: Load, axis: Axis) -> dict[Piece, int]:
     """The stride of each piece of `axis` that the load moves along."""
     found = ((as_piece(atom), abs(scale)) for atom, scale in load.offset.terms)
