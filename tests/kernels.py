@@ -35,8 +35,7 @@ class Subject:
             graph, {name: draws.duplicate(t) for name, t in bind(graph, self.tensors, self.inputs).items()}
         )
         self.layout = cut(self.graph, Coverage(self.graph))
-        tf32 = (False, DEVICE != "cpu")
-        self.compilers = {r.graph.digest: RegionCompiler(r.graph, card, tf32) for r in self.layout.regions if r.reads}
+        self.compilers = {r.graph.digest: RegionCompiler(r.graph, card) for r in self.layout.regions if r.reads}
         state = list(graph.state.values())
         fixed = dict.fromkeys(captured.constants, "fixed")
         self.case = Case(

@@ -117,7 +117,7 @@ def _content_key(instance: Instance) -> str | None:
         return None
     raw = (value.cpu().contiguous().view(-1).view(torch.uint8).numpy() for value in captured.constants.values())
     call = binding.signature([instance.args, instance.kwargs, binding.positional_names(instance.model)])
-    constants = [hashlib.sha256(array).hexdigest() for array in raw]
+    constants = [hashlib.sha256(array.data).hexdigest() for array in raw]
     return digest(
         captured.graph.digest, captured.nesting, constants, call, binding.fingerprint(instance.model), instance.settings
     )

@@ -76,7 +76,8 @@ def _problems(paths: list[Path], overrides: dict[str, str], variants: list["Sett
     from burnish.problem.python_file import FileProblem, constants_of, parse_file, problem_files
 
     files = {file.resolve(): (name, file) for path in paths for name, file in problem_files(path)}
-    problems, used = [], set()
+    problems = []
+    used: set[str] = set()
     for name, file in files.values():
         try:
             own = {key: overrides[key] for key in overrides.keys() & constants_of(parse_file(file))}

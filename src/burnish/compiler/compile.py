@@ -94,7 +94,10 @@ class RegionCompiler:
         preparing: list[HostStep] = list(prepared)
         running: list[HostStep] = []
         for step in steps:
-            once, each_call = scheduler.kernels(step) if isinstance(step, Program) else ([], [step])
+            if isinstance(step, Node):
+                running.append(step)
+                continue
+            once, each_call = scheduler.kernels(step)
             preparing += once
             running += each_call
         chosen = {key: menu.chosen for key, menu in scheduler.menus.items()}

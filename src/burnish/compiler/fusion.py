@@ -265,10 +265,7 @@ class ProductGroup(Group):
                     group = self.substituted(change)
                     group.total = rewrite(self.total, change)
                     group.sides = (cut, self.sides[1]) if side == 0 else (self.sides[0], cut)
-                    mapping = {
-                        key: index.mapped(lambda a: change.get(a, a.index), lambda v: v)
-                        for key, index in mapping.items()
-                    }  # noqa: B023
+                    mapping = {key: index.substituted(change) for key, index in mapping.items()}
         over = _reduced_axes(stage, mapping)
         return (group, mapping) if over and self.product.batch not in over else None
 
@@ -300,7 +297,7 @@ def contractions_last(stages: Sequence[Stage]) -> list[Stage]:
     depth: dict[Tensor, int] = {}
     keys = []
     for stage in stages:
-        below = max((depth.get(tensor, 0) for tensor in (stage.target, *(load.tensor for load in stage.loads))))
+        below = max(depth.get(tensor, 0) for tensor in (stage.target, *(load.tensor for load in stage.loads)))
         depth[stage.target] = below + (as_product(stage) is not None)
         keys.append(depth[stage.target])
     return [stage for _, stage in sorted(zip(keys, stages), key=lambda pair: pair[0])]

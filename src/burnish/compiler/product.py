@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from burnish.compiler.ir.expr import FLOAT, ROUNDINGS, Expr, Load, Op, Reduce, Stage, indices_of, rewrite
+from burnish.compiler.ir.expr import FLOAT, ROUNDINGS, Expr, Load, Op, Reduce, Stage, rewrite
 from burnish.compiler.ir.index import Axis, Index, unflatten
 
 MIN_DEPTH = 10
@@ -59,7 +59,7 @@ def as_product(stage: Stage) -> Product | None:
     if dtype == FLOAT and left_dtype != right_dtype:
         left_value, right_value = (rewrite(factor, mapping) for factor in term.args)
     tf32 = all(isinstance(factor, Op) and factor.name == "to_tf32" for factor in term.args)
-    at = tuple(index.mapped(mapping.__getitem__, lambda value: value) for index in indices_of(stage.axes))
+    at = tuple(axis.index.substituted(mapping) for axis in stage.axes)
     return Product(stage, flat["batch"], flat["m"], flat["n"], k, left_value, right_value, dtype, tf32, at)
 
 

@@ -16,6 +16,8 @@ from burnish.device.cards import Card
 from burnish.graph.graph import Names
 
 Schedule = RowsSchedule | ProductSchedule
+Lowered = tuple[list[Kernel], list[Stage]]
+"""A group's kernels, and the stages that are left."""
 
 
 @dataclass(frozen=True)
@@ -74,24 +76,31 @@ class Scheduler:
     def _drain(self, stages: list[Stage], kept: set[Tensor], tuned: bool) -> list[Kernel]:
         kernels: list[Kernel] = []
         while stages:
-            head, later = stages[0], stages[1:]
+            head, *later = stages
             name = self.names.fresh(f"{head.target.name}_kernel")
             if head in self.products:
-                product, schedule, operands = self.products[head]
-                joining = later if schedule.splits == 1 else []
-                group, needed = self._group(
-                    lambda n: grown(ProductGroup(product, n, (schedule.m, schedule.n), schedule.sweep), joining),
-                    later,
-                    kept,
-                )  # noqa: B023
-                made, follow = contraction.lower(group, operands, schedule, self.card, needed, name, self.names)
+                made, stages = self._contraction(head, later, kept, name)
             else:
-                chosen, split = self._rows_schedule(head, later, tuned)
-                group, needed = self._group(lambda n: grown(RowsGroup.of(head, n, split), later), later, kept)  # noqa: B023
-                made, follow = rows.lower(rows_schedules.arranged(group), chosen, needed, name, self.names)
+                made, stages = self._rows(head, later, kept, name, tuned)
             kernels += made
-            stages = follow + remaining(group, later)
         return kernels
+
+    def _contraction(self, head: Stage, later: list[Stage], kept: set[Tensor], name: str) -> Lowered:
+        product, schedule, operands = self.products[head]
+
+        def form(narrowed: frozenset[Tensor]) -> Group:
+            alone = ProductGroup(product, narrowed, (schedule.m, schedule.n), schedule.sweep)
+            return grown(alone, later) if schedule.splits == 1 else alone
+
+        group, needed = self._group(form, later, kept)
+        kernels, finishing = contraction.lower(group, operands, schedule, self.card, needed, name, self.names)
+        return kernels, finishing + remaining(group, later)
+
+    def _rows(self, head: Stage, later: list[Stage], kept: set[Tensor], name: str, tuned: bool) -> Lowered:
+        schedule, split = self._rows_schedule(head, later, tuned)
+        group, needed = self._group(lambda narrowed: grown(RowsGroup.of(head, narrowed, split), later), later, kept)
+        kernels, finishing = rows.lower(rows_schedules.arranged(group), schedule, needed, name, self.names)
+        return kernels, finishing + remaining(group, later)
 
     def _rows_schedule(self, head: Stage, later: Sequence[Stage], tuned: bool) -> tuple[RowsSchedule, int | None]:
         group = rows_schedules.arranged(grown(RowsGroup.of(head), later))

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import platform
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -62,7 +63,7 @@ def choose_device(name: str | None) -> str:
 def card_of(device: str) -> Card | None:
     if device == "cpu":
         return None
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Card(
         found.name, (found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin
     )

@@ -184,7 +184,7 @@ class _Reader:
             return
         example, hint = node.meta.get("val"), re.sub(r"(_default)?(_\d+)?$", "", node.name)
         unpacks = isinstance(example, (list, tuple))
-        if unpacks:
+        if isinstance(example, (list, tuple)):
             outputs = tuple(self._name(hint, item) for item in example)
             self.values[node] = tuple(map(Ref, outputs))
         else:

@@ -152,7 +152,8 @@ def apply(graph: Graph, rewrite: Rewrite) -> Graph | None:
     """The graph with `rewrite` made wherever it fits, or None if it fits nowhere."""
     if any(node.op.startswith("as_strided") for node in graph.nodes):  # its meaning depends on layouts
         return None
-    editor, nodes, names = Editor(graph), [], {}
+    editor, nodes = Editor(graph), []
+    names: dict[str, str] = {}
     for node in graph.nodes:
         node, editor.added = node.renamed(names), []
         editor.producers.update(dict.fromkeys(node.outputs, node))

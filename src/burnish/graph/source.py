@@ -56,7 +56,8 @@ def wrapped(line: str) -> str:
     closing = line.rstrip(":")[-1:]
     if len(line) <= LINE_WIDTH or closing not in ")]}" or line.lstrip().startswith(("#", '"')):
         return line
-    end, depth, commas = len(line.rstrip(":")) - 1, 0, []
+    end, depth = len(line.rstrip(":")) - 1, 0
+    commas: list[int] = []
     for start in range(end, -1, -1):
         depth += (line[start] in ")]}") - (line[start] in "([{")
         if depth == 0:

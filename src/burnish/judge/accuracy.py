@@ -1,4 +1,4 @@
-"""The accuracy rule: how far a floating-point result may lie from the oracle's. `docs/accuracy.md` gives the reasons."""
+"""The accuracy rule: how far a float result may lie from the oracle's. `docs/accuracy.md` gives the reasons."""
 
 import math
 from collections.abc import Sequence

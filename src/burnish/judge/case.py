@@ -64,7 +64,8 @@ class Case:
         self, runner: Runner, trials: Sequence[Trial], reordered: bool = False, patience: float = math.inf
     ) -> Verdict:
         """`reordered` says that the candidate changes the order of sums, which can turn an infinity into NaN."""
-        passed, first, basis = [], None, ""
+        passed: list[str] = []
+        first, basis = None, ""
         start = time.monotonic()
         for done, trial in enumerate(trials):
             if passed and (time.monotonic() - start) * (done + 1) / done > patience:

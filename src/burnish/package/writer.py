@@ -54,7 +54,7 @@ def write(folder: Path, problem: Problem, result: Result, report: str) -> None:
     files[MANIFEST] = json.dumps(_manifest(folder, problem, result, files), indent=1).encode() + b"\n"
     old = replaceable_files(folder)
     for name in files.keys() - old:
-        if os.path.lexists(folder / name) or (folder / name).parent.is_symlink() and "/" in name:
+        if os.path.lexists(folder / name) or ((folder / name).parent.is_symlink() and "/" in name):
             raise BurnishError(f"{folder / name} is in the way, and Burnish did not write it. Move it away.")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -51,6 +51,8 @@ class Instance:
 
     def arguments(self, inputs: list[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The example call, with other tensors in place of its own."""
+        if not self.kwargs and all(isinstance(arg, torch.Tensor) for arg in self.args):
+            return tuple(inputs), {}  # timed calls come through here
         remaining = iter(inputs)
         return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), (self.args, self.kwargs))
 

@@ -133,7 +133,7 @@ def bench_view(records: Sequence[Record]) -> RenderableType:
             record.problem,
             record.dtype,
             *times,
-            duration(result and result.floor),
+            duration(result.floor if result else None),
             f"{record.speedup:.2f}x",
             found,
         ]
@@ -143,8 +143,9 @@ def bench_view(records: Sequence[Record]) -> RenderableType:
     lines += [f"{r.problem}: {name} {why}" for r in records if r.result for name, why in r.result.failures.items()]
     for summary in summarise(records):
         lines.append(
-            f"{summary.dtype}, {summary.problems} problems: geomean {summary.geomean:.2f}x and median {summary.median:.2f}x "
-            f"the best PyTorch path; {summary.generated_share:.0%} of the time in generated kernels."
+            f"{summary.dtype}, {summary.problems} problems: geomean {summary.geomean:.2f}x "
+            f"and median {summary.median:.2f}x the best PyTorch path; "
+            f"{summary.generated_share:.0%} of the time in generated kernels."
         )
         lines += [
             f"  {what}: {', '.join(names)}"

@@ -33,11 +33,15 @@ def as_module(model: Any) -> nn.Module:
     return model if isinstance(model, nn.Module) else Function(model)
 
 
+def original_class(module: nn.Module) -> Any:
+    return getattr(module, "_original_class", type(module))
+
+
 def _entry(module: nn.Module) -> Any:
     """The user's own function behind a module."""
     if isinstance(module, Function):
         return module.function
-    return getattr(module, "_original_class", type(module)).forward.__get__(module)
+    return original_class(module).forward.__get__(module)
 
 
 def parameters_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:
@@ -101,6 +105,10 @@ _BOOKKEEPING = (frozenset(vars(nn.Module())) - {"training"}) | {
 }
 
 
+INERT = _BOOKKEEPING - {"_parameters", "_buffers", "_modules", *HOOKS}
+"""A module's own records that have no bearing on its forward pass."""
+
+
 def _attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
@@ -116,7 +124,7 @@ def fingerprint(model: nn.Module) -> dict[str, str]:
     facts: dict[str, str] = {}
     for path, module, outside in modules_in(model):
         owner = path or "model"
-        facts[f"the class of {owner}"] = getattr(module, "_original_class", type(module)).__name__
+        facts[f"the class of {owner}"] = original_class(module).__name__
         for name, value in outside.items():
             if inspect.isfunction(value) or _is_plain(value):
                 facts[f"{name} in {owner}"] = _code_digest(value.__code__) if inspect.isfunction(value) else repr(value)
@@ -135,9 +143,9 @@ def fingerprint(model: nn.Module) -> dict[str, str]:
 
 
 def _outside(module: nn.Module) -> dict[str, Any]:
-    """What a module's own code takes from outside itself: its functions, and the globals and closures that they read."""
+    """What a module's own code takes from outside: its functions, and the globals and closures that they read."""
     found: dict[str, Any] = {}
-    owner = getattr(module, "_original_class", type(module))
+    owner = original_class(module)
 
     def visit(name: str, value: Any, home: Any) -> None:
         if isinstance(value, functools.partial):

@@ -60,6 +60,7 @@ class Accelerator:
         self.stamps: list[tuple[int, int]] = []
         self.mismatch: str | None = None
         self.packed: dict[torch.device, Any] = {}
+        self.admitted: dict[Any, torch.device] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         twin = copy.copy(self)
@@ -76,7 +77,11 @@ class Accelerator:
         interface = self.kernels.interface
         self.mismatch = binding.difference(interface["model"], binding.fingerprint(model))
         for _, module, _ in binding.modules_in(model):
-            held = [value for value in vars(module).values() if isinstance(value, (dict, list))]
+            held = [
+                value
+                for name, value in vars(module).items()
+                if isinstance(value, (dict, list)) and name not in binding.INERT
+            ]
             self.watched += [vars(module).values(), *(v.values() if isinstance(v, dict) else v for v in held)]
         self.seen = self._members()
         if self.mismatch is None:
@@ -92,8 +97,24 @@ class Accelerator:
     def _stamps(self) -> list[tuple[int, int]]:
         return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in self.tensors]
 
-    def objection(self, arguments: dict[str, Any], inputs: list[torch.Tensor]) -> str | None:
-        """Why this call must go to the original, if it must."""
+    def admit(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[torch.Tensor], torch.device, str | None]:
+        """A call's input tensors and their device; and why it must go to the original, if it must."""
+        key = None
+        if not kwargs and not self.kernels.interface["written"] and all(type(arg) is torch.Tensor for arg in args):
+            modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
+            key = modes, *[(arg.shape, arg.dtype, arg.device, arg.layout, arg.requires_grad) for arg in args]
+            if key in self.admitted:  # the usual call, which costs microseconds this way
+                return list(args), self.admitted[key], None
+        arguments = binding.by_name(self.names, args, kwargs)
+        inputs = binding.tensors_in([arguments.get(name) for name in self.kernels.interface["inputs"]])
+        device, reason = self._device(inputs), self._objection(arguments, inputs)
+        if key and not reason and all(map(operator.is_, inputs, args)):
+            self.admitted[key] = device
+        return inputs, device, reason
+
+    def _objection(self, arguments: dict[str, Any], inputs: list[torch.Tensor]) -> str | None:
         interface = self.kernels.interface
         if self.mismatch:
             return self.mismatch
@@ -120,16 +141,20 @@ class Accelerator:
         tensors = [tensor for tensor in (*inputs, *self.tensors[:1]) if tensor.dim() > 0] or inputs
         return tensors[0].device if tensors else torch.device(self.kernels.interface["device"])
 
-    def run(self, inputs: list[torch.Tensor]) -> Any:
-        device = self._device(inputs)
-        gpu = torch.cuda.device(device if device.type == "cuda" else -1)
-        with torch.no_grad(), gpu, _tf32_products() if self.kernels.interface["tf32"] else contextlib.nullcontext():
+    def run(self, inputs: list[torch.Tensor], device: torch.device) -> Any:
+        with contextlib.ExitStack() as modes:  # each is entered only if it changes something
+            if torch.is_grad_enabled():
+                modes.enter_context(torch.no_grad())
+            if device.type == "cuda" and device.index != torch.cuda.current_device():
+                modes.enter_context(torch.cuda.device(device))
+            if self.kernels.interface["tf32"] and not torch.backends.cuda.matmul.allow_tf32:
+                modes.enter_context(_tf32_products())
             if device not in self.packed:
                 constants = {key: value.to(device) for key, value in self.kernels.constants.items()}
                 self.packed[device] = self.kernels.plan.prepare(self.weights | constants)
             outputs = self.kernels.plan.run(self.packed[device], self.state, inputs)
         assert self.output_spec is not None
-        return pytree.tree_unflatten(outputs, self.output_spec)
+        return outputs[0] if self.output_spec.is_leaf() else pytree.tree_unflatten(outputs, self.output_spec)
 
     def fall_back(self, reason: str) -> None:
         self.fallbacks, self.reason = self.fallbacks + 1, reason
@@ -139,11 +164,11 @@ class Accelerator:
 
 @contextlib.contextmanager
 def _tf32_products() -> Iterator[None]:
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    torch.backends.cuda.matmul.allow_tf32 = True
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @functools.cache
@@ -152,12 +177,11 @@ def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         fast: Accelerator = self._accelerator
         fast.refresh(self)
-        arguments = binding.by_name(fast.names, args, kwargs)
-        inputs = binding.tensors_in([arguments.get(name) for name in fast.kernels.interface["inputs"]])
-        if reason := fast.objection(arguments, inputs):
+        inputs, device, reason = fast.admit(args, kwargs)
+        if reason:
             fast.fall_back(reason)
         elif fast.output_spec is not None:
-            return fast.run(inputs)
+            return fast.run(inputs, device)
         result = original.forward(self, *args, **kwargs)
         if not reason:  # a class of the user's own cannot be named in a file, so the first call shows it
             fast.output_spec = pytree.tree_structure(result)
@@ -208,6 +232,6 @@ def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool) -> n
 
 def accelerate(model: nn.Module, kernels: Kernels) -> nn.Module:
     """Put `kernels` in front of `model.forward`, in place."""
-    model.__class__ = _optimized_class(getattr(model, "_original_class", type(model)))
+    model.__class__ = _optimized_class(binding.original_class(model))
     vars(model)["_accelerator"] = Accelerator(model, kernels)
     return model

@@ -202,7 +202,7 @@ class Emitter(Builder):
     def _across(self, value: Expr, axes: tuple[Axis, ...], kind: str) -> tuple[Tile, list[int]]:
         """The value across the axes' blocks, with the identity of `kind` in masked places; and those dimensions."""
         tile, fill = self.tile(value), literal(number(identity(kind, value.dtype)))
-        dims = []
+        dims: list[int] = []
         for binding in (self.bindings[axis] for axis in axes):
             dims += binding.position.dims
             mask = binding.mask

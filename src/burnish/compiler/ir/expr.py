@@ -284,7 +284,8 @@ def inside(index: Index, extent: int) -> Expr:
 
 def in_bounds(load: Load) -> Expr:
     checks = (inside(index, size) for index, size in zip(load.indices, load.tensor.shape))
-    return functools.reduce(Expr.__and__, checks, const(True, torch.bool))
+    always: Expr = const(True, torch.bool)
+    return functools.reduce(Expr.__and__, checks, always)
 
 
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
@@ -328,7 +329,8 @@ def rewrite(root: Expr, axes: Mapping[Axis, Index], leaf: Callable[[Any], Expr] 
                 over = sorted({new for axis in node.over for new in index(axis.index).axes}, key=lambda a: a.serial)
                 return leaf(Reduce(node.kind, tuple(over), tuple(map(visit, node.state)), node.part))
             case Scan():
-                return Scan(node.kind, index(node.axis.index).atom, visit(node.value))
+                (axis,) = index(node.axis.index).axes
+                return Scan(node.kind, axis, visit(node.value))
         return node
 
     return visit(root)

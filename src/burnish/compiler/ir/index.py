@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -117,6 +117,10 @@ class Index(metaclass=Interned):
                 new = Lookup(value(atom.value), atom.extent).index
             total += new * scale
         return total
+
+    def substituted(self, axes: Mapping[Axis, "Index"]) -> "Index":
+        """For an index that looks nothing up."""
+        return self.mapped(lambda axis: axes.get(axis, axis.index), lambda value: value)
 
     def __add__(self, other: "Index | int") -> "Index":
         other = constant(other) if isinstance(other, int) else other

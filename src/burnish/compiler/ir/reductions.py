@@ -95,7 +95,7 @@ REDUCTIONS = {
 }
 
 
-def empty_state(reduce: Reduce) -> State:
+def empty_state(reduce: Reduce) -> tuple[Const, ...]:
     return tuple(identity(kind, part.dtype) for kind, part in zip(REDUCTIONS[reduce.kind].empty, reduce.state))
 
 

@@ -341,7 +341,8 @@ class _Contraction:
 
     def _in_runs(self, total: Tile) -> Tile:
         """Reshape the tile so that the runs which a reduction covers lie along a dimension of their own."""
-        e, shape = self.emitter, []
+        e = self.emitter
+        shape: list[Tile] = []
         e.reframe(3)
         for side, axes in enumerate(self.group.sides):
             start, masked = self.starts[self.axes[side]], self.axes[side].extent % self.blocks[side] != 0
