@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import SPECIAL, Subject, launches
+from kernels import CARD, SPECIAL, Subject, launches
 from torch import nn, randn
 
 from burnish.compiler.skeletons.rows import RowsSchedule
@@ -128,10 +128,12 @@ def test_every_way_along_a_row(name, schedule):
 
 
 @pytest.mark.parametrize("name", ["softmax", "moments", "two passes"])
-def test_programs_that_exchange_results_need_one_launch(name):
+def test_programs_that_exchange_results_read_the_row_once(name):
     subject = Subject(LONG_ROWS[name], randn(7, 300))
-    candidate = subject.assert_right(subject.with_rows(RowsSchedule(1, 64, 1, parts=5, exchange=True)), SPECIAL)
-    assert len(launches(candidate)) == 1
+    candidate = subject.assert_right(
+        subject.with_rows(RowsSchedule(1, 64, 1, parts=5, exchange=True, early=CARD.has_tma)), SPECIAL
+    )
+    assert candidate.modules["region_0"].count("tl.load(x_ptr") == 1
 
 
 def test_ties_go_to_the_first_index_under_every_schedule():
@@ -145,7 +147,7 @@ def test_masked_rows_of_a_softmax_stay_zero():
     x = randn(7, 300)
     x[:, :200] = -torch.inf
     subject = Subject(lambda x: x.softmax(1), x)
-    for schedule in SCHEDULES:
+    for schedule in (*SCHEDULES, RowsSchedule(1, 64, 1, parts=5, exchange=True, streams=True)):
         torch.testing.assert_close(subject.run(subject.with_rows(schedule))[0].cpu(), x.softmax(1))
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from burnish.cli import shared
+from burnish.judge.workers import Nursery
 from burnish.search import budget as budgets
 
 
@@ -25,6 +26,8 @@ def optimize(
     as_json: shared.Json = False,
 ) -> None:
     """Find faster, verified kernels for a problem."""
+    nursery = Nursery()  # it imports PyTorch while this process does
+
     from burnish.package import writer
     from burnish.problem.python_file import FileProblem
     from burnish.report import tables
@@ -37,7 +40,7 @@ def optimize(
     task.parse()
     if output:
         writer.replaceable_files(output)
-    with Workshop(settings.device, target) as workshop, shared.progress_display() as progress:
+    with Workshop(settings.device, target, nursery) as workshop, shared.progress_display() as progress:
         key = f"{task.content_key()} {problem.resolve()}"  # its folder decides what its imports mean
         result = reuse_or_optimize(task, key, workshop, seconds, progress)
     if output:

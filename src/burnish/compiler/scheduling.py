@@ -29,6 +29,9 @@ class Menu:
     neighbours: Sequence[Schedule] = ()
     traffic: int = 0  # bytes, of a rows kernel
 
+    def offers(self, schedule: RowsSchedule) -> bool:
+        return any(option in self.seeds for option in (schedule, *rows_schedules.neighbours(schedule)))
+
 
 class Scheduler:
     def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names) -> None:
@@ -107,10 +110,12 @@ class Scheduler:
         seeds = rows_schedules.schedules(group, self.card)
         longest = group.longest.extent if group.longest else 1
         key = f"{head.target.name} ({group.row.extent} × {longest})"
+        while key in self.menus:  # a split reduction comes round again, to be finished
+            key += ", finished"
         schedule = self.wanted.get(key) or seeds[0]
         assert isinstance(schedule, RowsSchedule)
         if tuned:
-            self.menus[key] = Menu(schedule, seeds, traffic=rows_schedules.traffic(group))
+            self.menus[key] = Menu(schedule, seeds, rows_schedules.neighbours(schedule), rows_schedules.traffic(group))
         return schedule, longest if schedule.parts > 1 and not schedule.exchange else None
 
     def _group(

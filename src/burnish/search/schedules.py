@@ -27,7 +27,7 @@ class ScheduleProposer:
         # Another tile can regroup what follows the contraction, and a rows schedule suits only its own group.
         menus = compiled.menus.items()
         if stale := {
-            key for key, menu in menus if isinstance(menu.chosen, RowsSchedule) and menu.chosen not in menu.seeds
+            key for key, menu in menus if isinstance(menu.chosen, RowsSchedule) and not menu.offers(menu.chosen)
         }:
             return self._make(Choice(choice.library, tuple(pair for pair in choice.schedules if pair[0] not in stale)))
         return self.made.setdefault(compiled.candidate.digest, compiled)
@@ -54,7 +54,11 @@ class ScheduleProposer:
             leaders = {self._contractions(compiled): compiled for compiled in reversed(own)}
             for place, leader in enumerate(sorted(leaders.values(), key=own.index)[:2]):
                 merged = self._make(leader.choice.changed(self._gains(leader, times)))
-                options = {key: list(menu.neighbours)[: 5 if place else None] for key, menu in merged.menus.items()}
+                options = {
+                    key: list(menu.neighbours)[: 5 if place else None]
+                    for key, menu in merged.menus.items()
+                    if not isinstance(menu.chosen, RowsSchedule) or menu.traffic >= NOTICEABLE * best
+                }
                 unexplored = {} if place else self._unexplored(merged, best)
                 found += [merged.candidate, *self._varied(merged, options | unexplored)]
         return found

@@ -27,7 +27,9 @@ def _source_digest() -> str:
 
 
 class Workshop:
-    def __init__(self, device: str, target: str | None = None) -> None:
+    def __init__(self, device: str, target: str | None = None, started: Nursery | None = None) -> None:
+        """`started` is a compiling nursery that has had a head start. The workshop takes it over."""
+        self._started = started
         if target and device != "cpu":
             raise BurnishError("--target checks kernels in Triton's interpreter, so it needs --device cpu.")
         self.device, self.timed = device, target is None
@@ -54,7 +56,7 @@ class Workshop:
         """Workers start only now, so a result from the store needs none."""
         with self._lock:
             if not self._nurseries:
-                self._nurseries.append(Nursery("compiles" if self.generates else "runs"))
+                self._nurseries.append(self._started or Nursery("compiles" if self.generates else "runs"))
                 if self.card and self.generates:
                     self.builders = Builders(self._nurseries[0], self.card, present=self.timed)
                 if not self.timed:
@@ -71,6 +73,9 @@ class Workshop:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._started and not self._nurseries:
+            self._started.process.kill()  # it has no workers, and may still be importing
+            self._started.close()
         if self.builders:
             self.builders.close()
         for nursery in self._nurseries:

@@ -45,6 +45,7 @@ class Emitter(Builder):
         super().__init__(kernel)
         self.rank = rank
         self.bindings: dict[Axis, Binding] = {}
+        self.read_once: frozenset[Axis] | None = None  # a load along all of these need not stay in the cache
 
     def bind(self, axis: Axis, position: Tile) -> None:
         self.bindings[axis] = Binding(position)
@@ -163,6 +164,8 @@ class Emitter(Builder):
                 return tile if fits else self.define(f"{{}}.to({maths.triton_type(expr.dtype)})", tile, hint="position")
             case Op(args=(Load() as load,)) if expr.name == ROUNDINGS.get(load.tensor.meta.dtype):
                 return self.value(load)
+            case Op(name="div", args=(dividend, Const(value=divisor))) if 1e-30 < abs(divisor) < 1e30:
+                return self.define("{} * (1 / {})", self.tile(dividend), literal(divisor), hint="y")  # as PyTorch does
             case Op(name="cast"):
                 return self.define(f"{{}}.to({maths.triton_type(expr.dtype)})", self.tile(expr.args[0]), hint="cast")
             case Op():
@@ -189,6 +192,8 @@ class Emitter(Builder):
     def load(self, load: Load, suffix: str = "", options: str = "") -> Tile:
         """Elements that are masked, or outside the tensor, read as zero."""
         pointer, mask = self._address(load)
+        if self.read_once is not None and self.read_once <= load.axes and not load.children:
+            options += ', eviction_policy="evict_first"'
         form, operands = ("tl.load({}, {}, 0", (pointer, mask)) if mask else ("tl.load({}", (pointer,))
         return self.define(f"{form}{options}){suffix}", *operands, name=load.tensor.name, wide=False)
 

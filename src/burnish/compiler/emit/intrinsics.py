@@ -136,13 +136,22 @@ def grouped_tile(tile: tl.tensor, TILES_M: tl.constexpr, TILES_N: tl.constexpr, 
 
 
 @triton.jit
-def wait_for_all(counter_ptr: tl.tensor, COUNT: tl.constexpr) -> None:
+def let_next_kernel_start() -> None:
+    if not INTERPRETED:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_all(counter_ptr: tl.tensor, COUNT: tl.constexpr, EARLY: tl.constexpr) -> None:
     """Publish this program's stores, and wait until COUNT programs have.
 
-    They are neighbours in the grid and far fewer than the card holds at once, so none waits for one that cannot start.
+    With EARLY, the kernel was launched without waiting for the one that clears the counters, and waits for it here.
+    The programs are neighbours in the grid, and far fewer than the card holds at once, so all of them can start.
     The interpreter runs programs one by one: there the kernel is launched again instead, and finds the earlier stores.
     """
     if not INTERPRETED:
+        if EARLY:
+            tl.extra.cuda.gdc_wait()
         tl.debug_barrier()
         arrived = tl.atomic_add(counter_ptr, 1, sem="acq_rel") + 1
         while arrived < COUNT:

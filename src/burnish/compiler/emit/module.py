@@ -70,7 +70,7 @@ def _steps(
             made = list(step.outputs)
         else:
             fresh = [tensor for tensor in dict.fromkeys(step.writes) if tensor.name not in exists]
-            lines += [_allocation(tensor, tensor in step.zeroed) for tensor in fresh]
+            lines += map(_allocation, fresh)
             lines += _launch(step)
             made = [tensor.name for tensor in fresh]
         exists.update(made)
@@ -81,11 +81,11 @@ def _steps(
     return [f"device = {anchor}.device"] * any("device=device" in line for line in lines) + lines
 
 
-def _allocation(tensor: Tensor, zeroed: bool) -> str:
+def _allocation(tensor: Tensor) -> str:
     meta = tensor.meta
     options = f"dtype={meta.dtype}, device=device"
     if meta.strides == Meta.dense(meta.shape, meta.dtype).strides:
-        return f"{tensor.name} = torch.{'zeros' if zeroed else 'empty'}({meta.shape}, {options})"
+        return f"{tensor.name} = torch.empty({meta.shape}, {options})"
     return f"{tensor.name} = torch.empty_strided({meta.shape}, {meta.strides}, {options})"
 
 

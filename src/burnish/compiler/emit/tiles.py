@@ -74,5 +74,4 @@ class Kernel:
     constants: dict[str, int] = field(default_factory=dict)
     options: dict[str, int | bool] = field(default_factory=dict)
     writes: list[Tensor] = field(default_factory=list)
-    zeroed: list[Tensor] = field(default_factory=list)  # those among `writes` that must start as zeros
     exchanges: int = 0  # how often its programs wait for each other

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -111,6 +111,8 @@ class _Contraction:
                 self._sweep(stored, deferred, exact=False)
             else:
                 margin = self._sweep(stored, deferred, exact=False)
+                self.sizes = (self.sizes[0], e.constant("BLOCK_EXACT", 16))  # so that it needs no more registers
+                self.schedule = replace(self.schedule, lanes=False, tma_store=False)
                 with self._if_unsafe(margin):
                     self._sweep(stored, deferred, exact=True)
 
@@ -199,37 +201,55 @@ class _Contraction:
         form = f"tl.dot({{}}, {{}}{', {}' * (total is not None)}{precision * (self.dot_dtype == FLOAT)})"
         return self.emitter.define(form, left, right, *([total] if total else []), name=name, hint="total")
 
-    def _step(self, start: Tile, sums: Sequence[Tile | None]) -> list[Tile]:
-        e = self.emitter
+    def _factors(self, start: Tile) -> tuple[list[Tile], list[Tile]]:
         left, right = ([self._block_of(half, side, start) for half in self.operands[side].halves] for side in (0, 1))
-        if self.schedule.scheme == "native":
-            return [self._dot(left[0], right[0], sums[0])]
         if self.schedule.registers:
-            left = [e.define("in_registers({})", half, name=half.hint) for half in left]
-        # The tensor cores truncate as they add, so the large product starts from zero in each step. A plain sum
-        # would be folded back into the dot.
-        step = self._dot(left[0], right[0], None, "step")
-        small = self._dot(left[0], right[1], self._dot(left[1], right[0], sums[1]), "small_terms")
-        return [step if sums[0] is None else e.define("tl.fma({}, 1.0, {})", step, sums[0], hint="total"), small]
+            left = [self.emitter.define("in_registers({})", half, name=half.hint) for half in left]
+        return left, right
+
+    def _small_terms(self, left: Sequence[Tile], right: Sequence[Tile], earlier: Tile | None) -> Tile:
+        return self._dot(left[0], right[1], self._dot(left[1], right[0], earlier), "small_terms")
+
+    def _added(self, step: Tile, total: Tile) -> Tile:
+        """The tensor cores truncate as they add, so each step of the large product starts from zero and is added
+        here. A plain sum would be folded back into the dot."""
+        return self.emitter.define("tl.fma({}, 1.0, {})", step, total, hint="total")
 
     def _fast_total(self) -> Tile:
         """For a split product, this is still in the factors' scaled units."""
-        e, (first, end) = self.emitter, self._k_range()
-        labels = ["total", "correction"][: len(self.operands[0].halves)]
-        sums: Sequence[Tile | None]
-        if self.schedule.sweep > 1:  # Triton pipelines only the innermost loop, and that should be the sweep
-            sums = [None] * len(labels)
-            for start in range(0, self.product.k.extent, self.schedule.k):
-                sums = self._step(literal(start), sums)
-        else:
-            variables = [self._zeros(label) for label in labels]
-            with e.block(
-                "range({}, {}, {})", first, end, e.constant("BLOCK_K", self.schedule.k), variable="start_k"
-            ) as at:
-                e.update(variables, self._step(at, [e.current(variable) for variable in variables]))
-            sums = [e.current(variable) for variable in variables]
-        large, *small = (self._held(tile) for tile in sums if tile is not None)
-        return e.tile(large + small[0] * (1 / LOW_SCALE) if small else large)
+        return self._unrolled_total() if self.schedule.sweep > 1 else self._looped_total()
+
+    def _looped_total(self) -> Tile:
+        e, split = self.emitter, self.schedule.scheme == "split"
+        variables = [self._zeros(name) for name in ("total", "correction")[: 1 + split]]
+        size = e.constant("BLOCK_K", self.schedule.k)
+        with e.block("range({}, {}, {})", *self._k_range(), size, variable="start_k") as start:
+            (left, right), (total, *small) = self._factors(start), map(e.current, variables)
+            if split:
+                step = self._dot(left[0], right[0], None, "step")
+                correction = self._small_terms(left, right, small[0])
+                e.update(variables, [self._added(step, total), correction])
+            else:
+                e.update(variables, [self._dot(left[0], right[0], total)])
+        large, *rest = (self._held(e.current(variable)) for variable in variables)
+        return e.tile(large + rest[0] * (1 / LOW_SCALE) if split else large)
+
+    def _unrolled_total(self) -> Tile:
+        """Triton pipelines only the innermost loop, and that should be the sweep."""
+        steps = [self._factors(literal(start)) for start in range(0, self.product.k.extent, self.schedule.k)]
+        total = None
+        if self.schedule.scheme == "split":  # the small terms seed the first step, which saves a tile of registers
+            for left, right in steps:
+                total = self._small_terms(left, right, total)
+            assert total is not None
+            total = self.emitter.tile(self._held(total) * (1 / LOW_SCALE))
+        for number, (left, right) in enumerate(steps):
+            if number and total and self.schedule.scheme == "split":
+                total = self._added(self._dot(left[0], right[0], None, "step"), total)
+            else:
+                total = self._dot(left[0], right[0], total, "total")
+        assert total is not None
+        return total
 
     def _exact_total(self) -> Tile:
         e, product, (first, end) = self.emitter, self.product, self._k_range()
@@ -280,7 +300,7 @@ class _Contraction:
         wanted = [*along, *(r.parts[0] for r in find(Reduce, *(m.value for m in final)) if n in r.over)]
         running = []
         for reduce in dict.fromkeys(wanted):
-            by_lane = not exact and reduce.over == (n,) and self.schedule.lanes
+            by_lane = reduce.over == (n,) and self.schedule.lanes
             running.append(Running(e, reduce, (1, self.sizes[1]) if by_lane else None))
         checked = self.schedule.scheme == "split" and not exact
         if checked:

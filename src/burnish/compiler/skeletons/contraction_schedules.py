@@ -78,7 +78,7 @@ class Space:
         return buffers * self._stage_bytes(s) + kept + s.m * s.n * 2 * (s.persistent and s.tma_store)
 
     def _registers(self, s: ProductSchedule) -> int:
-        tiles = (3 if s.scheme == "split" else 2 if self.plain_fp32 else 1) + 2 * s.lanes
+        tiles = (3 - (s.sweep > 1) if s.scheme == "split" else 2 if self.plain_fp32 else 1) + 2 * s.lanes
         return (tiles * s.m * s.n + s.registers * s.m * self.k) // (32 * s.warps) + 40
 
     def is_legal(self, s: ProductSchedule) -> bool:
@@ -175,7 +175,7 @@ class Space:
             replace(s, persistent=not s.persistent),
             replace(s, lanes=not s.lanes),
             replace(s, registers=not s.registers),
-            replace(s, warps=12 - s.warps),
+            replace(s, warps=12 - s.warps if s.m > 64 else 0),  # two warp groups need 64 rows each
             replace(s, swap=not s.swap),
             replace(s, swap=not s.swap, m=s.n, n=s.m),
             replace(s, pack=not s.pack),

@@ -14,12 +14,15 @@ import torch
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member, RowsGroup
-from burnish.compiler.ir.expr import Expr, Reduce, Scan, Stage, Tensor, find, op, position
+from burnish.compiler.ir.expr import Expr, Reduce, Scan, Stage, Tensor, const, find, op, position
 from burnish.compiler.ir.index import Axis
-from burnish.compiler.ir.reductions import COMBINERS, identity
+from burnish.compiler.ir.reductions import COMBINERS, identity, in_simple_kinds, softmax_shift
 from burnish.compiler.skeletons.partials import Running, divide, partial_tensors, settle
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
+
+COUNTER_STRIDE = 64
+"""Counters lie in cache lines of their own, so that those who poll one do not hold up another."""
 
 
 def power_of_two(least: int) -> int:
@@ -34,6 +37,8 @@ class RowsSchedule:
     parts: int = 1  # how many programs share the longest columns
     lanes: bool = False  # see `Running`
     exchange: bool = False  # whether those programs swap partial results and carry on, each holding its own part
+    early: bool = False  # whether an exchange may start while its counters are being cleared, as Hopper allows
+    streams: bool = False  # whether what is read just once is marked to leave the cache first
 
     def share(self, extent: int) -> int:
         """How much of the longest columns one program covers."""
@@ -67,7 +72,7 @@ def lower(
     main.reduce(roots)
     deferred.store(main.emitter, dict.fromkeys(deferred.reductions, main.part.index))
     main.store(stored)
-    return [*kernels, main.kernel], deferred.stages
+    return [*kernels, *main.clearing(), main.kernel], deferred.stages
 
 
 class _Rows:
@@ -84,8 +89,10 @@ class _Rows:
         self.group, self.schedule, self.names, self.totals = group, schedule, names, totals or {}
         row, self.part = group.row, Axis("part", parts)
         self.kernel = Kernel(name, summary, math.ceil(row.extent / schedule.rows) * parts)
+        self.counters: list[Tensor] = []
         self.kernel.options["num_warps"] = schedule.warps
         self.emitter = e = Emitter(self.kernel, (schedule.rows > 1) + bool(group.used_columns))
+        e.read_once = group.row.axes | ({group.longest} if group.longest else set()) if schedule.streams else None
         program = e.define("tl.program_id(0)", hint="program")
         if parts > 1:
             e.bind(self.part, e.define("{} % {}", program, parts, name="part"))
@@ -199,17 +206,47 @@ class _Rows:
     def _exchange(self, reductions: Sequence[Reduce]) -> None:
         e, row = self.emitter, self.group.row
         published = [self._store_parts(reduce) for reduce in reductions]
-        arrivals = Tensor(self.names.fresh("arrivals"), Meta.dense((row.extent,), torch.int32))
-        e.effect(f"wait_for_all({{}} + {{}}, {self.part.extent})", e.parameter(arrivals), e.index(row.index))
-        self.kernel.writes.append(arrivals)
-        self.kernel.zeroed.append(arrivals)
+        arrivals = Tensor(self.names.fresh("arrivals"), Meta((row.extent,), (COUNTER_STRIDE,), torch.int32))
+        wait = f"wait_for_all({{}} + {{}}, {self.part.extent}, {self.schedule.early})"
+        e.effect(wait, e.parameter(arrivals), e.index(arrivals[(row.index,)].offset))
         self.kernel.exchanges += 1
+        self.counters.append(arrivals)
         other = self._all_parts()
         for reduce, tensors in zip(reductions, published):
             loads = tuple(tensor[row.index, other.index] for tensor in tensors)
             for load in loads:
                 e.remember(load, e.load(load, options=", volatile=True"))
-            settle(e, reduce, Reduce(reduce.kind, (other,), loads, 0).parts)
+            whole = Reduce(reduce.kind, (other,), loads, 0).parts
+            own = e.hold(e.tile(reduce.parts[0]), reduce.dtype, reduce.axes)
+            weights = self._softmax_weights(reduce)
+            settle(e, reduce, whole)
+            if weights is not None:  # exp(x - peak) = exp(x - own) exp(own - peak), and the first is known already
+                shift = softmax_shift(reduce.parts[0])
+                rescaled = weights * op("exp_of_difference", own, shift)
+                e.remember(op("exp_of_difference", reduce.state[0], shift), e.tile(rescaled))
+
+    def _softmax_weights(self, reduce: Reduce) -> Expr | None:
+        """The terms of a softmax's sum, while they are still relative to this program's own peak."""
+        if reduce.kind != "softmax":
+            return None
+        terms = op("exp_of_difference", reduce.state[0], softmax_shift(in_simple_kinds(reduce, None)[0]))
+        return self.emitter.hold(self.emitter.tile(terms), terms.dtype, terms.axes)
+
+    def clearing(self) -> list[Kernel]:
+        """The kernel that zeroes the counters of this one's exchanges, if it has any."""
+        if not self.counters:
+            return []
+        row, block = self.group.row, min(power_of_two(self.group.row.extent), 1024)
+        kernel = Kernel(self.names.fresh("clear_arrivals"), "Zeroes the counters.", math.ceil(row.extent / block))
+        e = Emitter(kernel, 1)
+        if self.schedule.early:
+            e.effect("let_next_kernel_start()")
+            self.kernel.options["launch_pdl"] = True
+        size = e.constant("BLOCK_ROWS", block)
+        e.bind_block(row, 0, size, e.block_start(e.define("tl.program_id(0)"), size, row.extent), True)
+        for counter in self.counters:
+            e.store(counter[(row.index,)], const(0, torch.int32))
+        return [kernel]
 
     def store_totals(self, scans: Sequence[Scan]) -> dict[Scan, Tensor]:
         totals = {scan: Reduce(scan.kind, (scan.axis,), (scan.value,), 0) for scan in scans}

@@ -85,6 +85,10 @@ def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
     return list(dict.fromkeys(_normal(schedule, rows, longest.extent) for schedule in found))
 
 
+def neighbours(schedule: RowsSchedule) -> list[RowsSchedule]:
+    return [replace(schedule, streams=not schedule.streams)]
+
+
 def _normal(schedule: RowsSchedule, rows: int, extent: int) -> RowsSchedule:
     schedule = replace(
         schedule, rows=min(schedule.rows, power_of_two(rows)), columns=min(schedule.columns, power_of_two(extent))
@@ -140,8 +144,8 @@ def _along_memory(rows: int, extent: int, card: Card, can_exchange: bool) -> lis
         ]
         shared = [replace(schedule, parts=min(schedule.parts, 1024)) for schedule in shared]
     swapping = [
-        RowsSchedule(1, size, _warps(size, per_thread), math.ceil(extent / size), exchange=True)
-        for size, per_thread in ((8192, 32), (4096, 32), (8192, 64), (16384, 32), (4096, 16), (16384, 64))
+        RowsSchedule(1, size, _warps(size, per_thread), math.ceil(extent / size), exchange=True, early=card.has_tma)
+        for size, per_thread in ((4096, 16), (8192, 32), (8192, 16), (4096, 32), (16384, 32), (32768, 32))
         if can_exchange and 1 < math.ceil(extent / size) <= card.processors // 2 and (few or extent > 16384)
     ]
     if width > 16384 or (few and width > 8192):
