@@ -80,10 +80,13 @@ class Subject:
         with torch.no_grad():
             return self.case.check(runner, trials)
 
-    def assert_right(self, candidate=None, trials=QUICK):
+    def assert_right(self, candidate=None, trials=QUICK, constant=False):
+        """With `constant`, a program whose output is all zeros is allowed."""
         candidate = candidate or self.candidate()
         verdict = self.verdict(candidate, trials)
-        assert verdict.accepted, "\n".join([verdict.reason, *candidate.modules.values()])
+        assert verdict.outcome in ("accepted", *["unverifiable"] * constant), "\n".join(
+            [verdict.reason, *candidate.modules.values()]
+        )
         return candidate
 
 

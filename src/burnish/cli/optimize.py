@@ -1,5 +1,6 @@
 """`burnish optimize`"""
 
+import atexit
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,7 @@ def optimize(
 ) -> None:
     """Find faster, verified kernels for a problem."""
     nursery = Nursery()  # it imports PyTorch while this process does
+    atexit.register(nursery.process.kill)  # in case it is never needed
 
     from burnish.package import writer
     from burnish.problem.python_file import FileProblem

@@ -20,23 +20,25 @@ class ScheduleProposer:
         self.compiler = compiler
         self.made: dict[str, Compiled] = {}
         self.variations: dict[str, tuple[Compiled, str]] = {}  # for a digest: its parent, and the kernel that differs
-        self.roots = [self._make(choice) for choice in compiler.starts()]
+        self.roots = [self.compiled(choice) for choice in compiler.starts()]
 
-    def _make(self, choice: Choice) -> Compiled:
+    def compiled(self, choice: Choice) -> Compiled:
         compiled = self.compiler.compile(choice)
         # Another tile can regroup what follows the contraction, and a rows schedule suits only its own group.
         menus = compiled.menus.items()
         if stale := {
             key for key, menu in menus if isinstance(menu.chosen, RowsSchedule) and not menu.offers(menu.chosen)
         }:
-            return self._make(Choice(choice.library, tuple(pair for pair in choice.schedules if pair[0] not in stale)))
+            return self.compiled(
+                Choice(choice.library, tuple(pair for pair in choice.schedules if pair[0] not in stale))
+            )
         return self.made.setdefault(compiled.candidate.digest, compiled)
 
     def _varied(self, parent: Compiled, options: Mapping[str, list[Schedule]]) -> Iterator[Candidate]:
         """Each kernel's first option, then each one's second, and so on."""
         columns = ([(key, schedule) for schedule in schedules] for key, schedules in options.items())
         for key, schedule in filter(None, itertools.chain(*itertools.zip_longest(*columns))):
-            child = self._make(parent.choice.changed({key: schedule}))
+            child = self.compiled(parent.choice.changed({key: schedule}))
             if child is not parent:
                 self.variations[child.candidate.digest] = parent, key
                 yield child.candidate
@@ -53,7 +55,7 @@ class ScheduleProposer:
             own = [c for c in ranked if c.choice.library == library and times[c.candidate.digest] <= CLOSE * best]
             leaders = {self._contractions(compiled): compiled for compiled in reversed(own)}
             for place, leader in enumerate(sorted(leaders.values(), key=own.index)[:2]):
-                merged = self._make(leader.choice.changed(self._gains(leader, times)))
+                merged = self.compiled(leader.choice.changed(self._gains(leader, times)))
                 options = {
                     key: list(menu.neighbours)[: 5 if place else None]
                     for key, menu in merged.menus.items()

@@ -28,7 +28,7 @@ def _source_digest() -> str:
 
 class Workshop:
     def __init__(self, device: str, target: str | None = None, started: Nursery | None = None) -> None:
-        """`started` is a compiling nursery that has had a head start. The workshop takes it over."""
+        """`started` is a compiling nursery that has had a head start."""
         self._started = started
         if target and device != "cpu":
             raise BurnishError("--target checks kernels in Triton's interpreter, so it needs --device cpu.")
@@ -73,9 +73,6 @@ class Workshop:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._started and not self._nurseries:
-            self._started.process.kill()  # it has no workers, and may still be importing
-            self._started.close()
         if self.builders:
             self.builders.close()
         for nursery in self._nurseries:

@@ -137,8 +137,6 @@ class Index(metaclass=Interned):
         low, high = rest.bounds
         if low // divisor == high // divisor:
             return whole + low // divisor
-        if low < 0:
-            return whole + (rest + -(low // divisor) * divisor) // divisor + low // divisor
         for factor in rest._factors(divisor):
             upper, lower = rest._split(factor)
             if lower.within(factor):
@@ -146,7 +144,8 @@ class Index(metaclass=Interned):
         inner = rest.atom
         if isinstance(inner, Digit) and (inner.modulus or divisor) % divisor == 0:
             return whole + _digit(inner.base, inner.divisor * divisor, inner.modulus and inner.modulus // divisor)
-        return whole + _digit(rest, divisor, None)
+        below = min(low, 0) // divisor
+        return whole + _digit(rest - below * divisor, divisor, None) + below
 
     def __mod__(self, modulus: int) -> "Index":
         rest = self._split(modulus)[1]

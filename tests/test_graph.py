@@ -1,0 +1,97 @@
+"""Capture, regions, and graphs printed as PyTorch calls."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernels import Subject
+from torch import nn, randn
+
+from burnish.graph import rewrites, source
+from burnish.graph.floor import work_of
+from burnish.judge.draws import TRIALS
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("first", randn(6))
+        self.register_buffer("second", randn(6))
+
+    def forward(self, x):
+        old = self.first.clone()
+        self.first.copy_(self.second)
+        self.second = old + x.sum(0)
+        x[1:].add_(old)
+        return old, x * self.first
+
+
+AWKWARD = {
+    "writes": lambda: (Stateful(), randn(3, 6)),
+    "branch": lambda: (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1, randn(9, 9)),
+    "shapes from values": lambda: (lambda x, n: x[x > 0].sum() * n.max().item() + x, randn(9, 9), torch.tensor([3, 1])),
+    "dropout": lambda: (nn.Sequential(nn.Linear(9, 40), nn.Dropout(0.3), nn.Tanh()), randn(20, 9)),
+    "literals": lambda: (
+        lambda x: torch.minimum(x, torch.tensor(0.3)) + torch.tensor([1.0, 2.0]).to(x.device),
+        randn(50, 2),
+    ),
+    "recurrent": lambda: (nn.GRU(5, 7), randn(4, 3, 5)),
+    "attention": lambda: (
+        lambda q: F.scaled_dot_product_attention(q, q * 2, q).transpose(1, 2).flatten(2),
+        randn(1, 2, 9, 8),
+    ),
+    "views out": lambda: (lambda x: ((x + 1).T, x[0], x.exp().chunk(2), 3), randn(8, 10)),
+    "fp64": lambda: (lambda x: x.exp().sum(0), randn(8, 10).double()),
+    "empty": lambda: (lambda x, y: (torch.cat([x, y]) * 2, x + 1), randn(0, 4), randn(20, 4)),
+}
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", AWKWARD)
+def test_any_exportable_model_goes_through(name):
+    subject = Subject(*AWKWARD[name]())
+    subject.assert_right(source.as_pytorch(subject.graph))
+    subject.assert_right()
+
+
+def test_repeated_layers_are_one_region():
+    subject = Subject(nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(16, 16), nn.GELU()))), randn(8, 16))
+    assert len(subject.layout.regions) == 4 and len(subject.compilers) == 1
+
+
+def test_work_on_weights_alone_is_prepared_but_never_handed_to_the_caller():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.tanh().T, self.bias * 2
+
+    assert [node.op for node in Subject(Model(16, 16), randn(8, 16)).layout.prepared] == ["tanh", "permute"]
+
+
+def test_the_floor_counts_each_byte_and_product_once():
+    work = work_of(Subject(nn.Sequential(nn.Embedding(1000, 16), nn.Linear(16, 32, bias=False)), torch.arange(8)).graph)
+    assert (work.nbytes, work.float_flops) == (8 * 8 + 4 * (8 * 16 + 16 * 32 + 8 * 32), 2 * 8 * 16 * 32)
+
+
+def normed(layer, norm):
+    return nn.Sequential(layer, norm, nn.ReLU()).eval()
+
+
+REWRITTEN = {
+    "reorder_products": lambda: (lambda q, k, v: q @ k.mT @ v, *(randn(2, 60, 5) for _ in range(3))),
+    "fold_batch_norm": lambda: (normed(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8)), randn(2, 3, 9, 9)),
+    "channels_last": lambda: (normed(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), randn(2, 3, 9, 9)),
+}
+DECLINED = {
+    "reorder_products": lambda: (lambda q, k, v: ((s := q @ k.mT) @ v, s), *(randn(2, 60, 5) for _ in range(3))),
+    "fold_batch_norm": lambda: (normed(nn.Linear(9, 8), nn.BatchNorm1d(8)), randn(2, 8, 9)),
+    "channels_last": lambda: (F.conv2d, randn(2, 3, 9, 9), randn(4, 3, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("name", rewrites.REWRITES)
+def test_a_rewrite_holds_for_all_values_and_declines_where_it_would_not(name):
+    subject = Subject(*REWRITTEN[name]())
+    candidate = subject.assert_right(
+        source.as_pytorch(rewrites.apply(subject.graph, rewrites.REWRITES[name])), TRIALS[:6]
+    )
+    assert subject.run(candidate)[0].is_contiguous()
+    assert rewrites.apply(Subject(*DECLINED[name]()).graph, rewrites.REWRITES[name]) is None

@@ -1,0 +1,130 @@
+"""The judge's workers, the tuner and the store."""
+
+import sqlite3
+import time
+from concurrent.futures import Future
+
+import pytest
+from commands import DENSE, write
+
+from burnish import BurnishError
+from burnish.device.offline import Resources
+from burnish.graph import source
+from burnish.graph.regions import cut
+from burnish.judge.court import Scope
+from burnish.judge.verdict import Timing, Verdict
+from burnish.problem.candidate import Candidate
+from burnish.problem.problem import Settings
+from burnish.problem.python_file import FileProblem
+from burnish.search.tuner import Tuner
+from burnish.search.workshop import Workshop
+from burnish.store.store import FORMAT, Store
+
+
+def test_every_candidate_gets_a_verdict_whatever_it_does_to_the_worker(tmp_path):
+    problem = FileProblem(name="p", path=write(tmp_path / "p.py", DENSE), settings=Settings())
+    with Workshop("cpu") as workshop, workshop.judge(problem) as judge:
+        graph = judge.survey().graph
+        right = source.as_pytorch(graph)
+
+        def planted(statement):
+            return Candidate(
+                name="", source=right.source.replace("    return (softmax", f"    {statement}\n    return (softmax")
+            )
+
+        outcomes = {
+            "import ctypes; ctypes.string_at(0)": "crashed",
+            "while True: pass": "timed out",
+            "raise KeyError('gone')": "failed",
+            "softmax[-1] = 0": "wrong",
+            "pass": "accepted",
+        }
+        assert {text: judge.try_out(None, planted(text), seconds=4).outcome for text in outcomes} == outcomes
+        hides_behind_defaults = Candidate(name="", source=right.source.replace("norm_weight, norm_bias", "None, None"))
+        assert judge.try_out(None, hides_behind_defaults).accepted
+        assert "on signed inputs" in judge.check(None, hides_behind_defaults).reason
+
+
+class Scripted:
+    """Stands for the proposer, the builders and the judge. A candidate's source is its time, or what goes wrong."""
+
+    def __init__(self, *rounds, interrupt_after=None):
+        self.rounds = [[Candidate(name="kernel", source=text) for text in texts] for texts in rounds]
+        self.tried, self.interrupt_after = [], interrupt_after
+
+    def first(self):
+        return self.rounds[0][:1]
+
+    def propose(self, times):
+        return self.rounds[min(bool(times), len(self.rounds) - 1)]
+
+    def submit(self, candidate, graph):
+        future = Future()
+        future.set_result([Resources("kernel", 255, 4096 if "spills" in candidate.source else 0, 0)])
+        return future
+
+    def timing(self, candidate):
+        return Timing(plain=float(candidate.source.split()[0]) if candidate.name == "kernel" else 10.0)
+
+    def try_out(self, scope, candidate):
+        if len(self.tried) == self.interrupt_after:
+            raise KeyboardInterrupt
+        self.tried.append(candidate.source)
+        return Verdict(outcome="accepted", timing=self.timing(candidate))
+
+    def race(self, scope, contenders, seconds):
+        return [self.timing(candidate) for candidate in contenders]
+
+    def check(self, scope, candidate):
+        return Verdict(outcome="wrong" if "inaccurate" in candidate.source else "accepted")
+
+
+@pytest.fixture
+def tune():
+    import torch
+    from kernels import Subject
+
+    graph = Subject(torch.exp, torch.ones(3)).graph
+    scope = Scope(graph, cut(graph, lambda node: True).regions[0])
+
+    def run(script, seconds=60):
+        tuner = Tuner(scope, script, script, script, Store(), "context", lambda trial: None)
+        tuner.search(time.monotonic() + seconds)
+        return tuner
+
+    return run
+
+
+def test_the_fastest_that_passes_wins_and_spills_never_run(tune):
+    script = Scripted(["5", "1 spills", "2 inaccurate"], ["3", "4"])
+    assert tune(script).winner()[0].source == "3"
+    assert "1 spills" not in script.tried
+
+
+def test_nothing_slower_than_pytorch_wins(tune):
+    assert tune(Scripted(["11", "12"])).winner() is None
+
+
+def test_with_no_budget_only_the_likeliest_is_tried(tune):
+    script = Scripted(["5", "4"], ["3"])
+    assert tune(script, seconds=-1).exhausted and script.tried == ["5"]
+
+
+def test_an_interrupted_search_resumes(tune):
+    rounds = (["6", "5", "4"], ["3", "2"])
+    with pytest.raises(KeyboardInterrupt):
+        tune(first := Scripted(*rounds, interrupt_after=4))
+    assert tune(second := Scripted(*rounds)).winner()[0].source == "2"
+    assert sorted(first.tried + second.tried) == ["2", "3", "4", "5", "6"]
+
+
+def test_a_store_that_cannot_be_read_is_left_alone():
+    path = Store().path
+    with sqlite3.connect(path) as database:
+        database.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    with pytest.raises(BurnishError, match="newer Burnish"):
+        Store()
+    path.write_text("not a database" * 100)
+    with pytest.raises(BurnishError, match="Cannot use the store"):
+        Store()
+    assert path.read_text().startswith("not a database")
