@@ -76,7 +76,8 @@ def _constant_nodes(graph: Graph) -> list[Node]:
         if all(name in graph.metas for name in (*node.reads, *node.outputs)):
             read, made = (sum(graph.metas[name].nbytes for name in names) for names in (node.reads, node.outputs))
             expands = any(graph.metas[name].overlaps for name in node.outputs) or made > max(read, 2**16)
-            if not expands or node.op in CONTRACTIONS:
+            moves = len({graph.metas[name].device for name in (*node.reads, *node.outputs)}) > 1
+            if not moves and (not expands or node.op in CONTRACTIONS):
                 known.update(node.outputs)
                 found.append(node)
     return found

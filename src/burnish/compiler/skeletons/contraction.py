@@ -70,11 +70,14 @@ class _Contraction:
     def __init__(
         self, group: ProductGroup, operands: Sequence[Operand], schedule: ProductSchedule, card: Card, name: str
     ) -> None:
-        self.group, self.operands, self.schedule, self.card = group, operands, schedule, card
+        self.group, self.operands, self.schedule = group, operands, schedule
         self.product = product = group.product
         self.axes = (product.m, product.n)
         self.blocks = (schedule.m, schedule.n)
         self.dot_dtype = torch.float16 if schedule.scheme == "split" else product.dtype
+        # Small tiles and plain fp32 gain nothing from TMA, and Triton 3.6 has miscompiled such a kernel.
+        on_warp_groups = schedule.m >= 64 and schedule.warps >= 4 and (self.dot_dtype != FLOAT or product.tf32)
+        self.copies_blocks = schedule.tma and card.has_tma and on_warp_groups
         self.depth = math.ceil(product.k.extent / schedule.splits / schedule.k) * schedule.k  # of one program
         self.part = Axis("part", math.ceil(product.k.extent / self.depth))
         self.reach = (schedule.m, schedule.n * schedule.sweep)
@@ -177,7 +180,7 @@ class _Contraction:
         """A factor's block, as [M, K] on the left and as [K, N] on the right."""
         e, k, axis = self.emitter, self.product.k, self.axes[side]
         size = e.constant("BLOCK_K", self.schedule.k)
-        found = window(value, axis, k, self.dot_dtype) if self.schedule.tma and self.card.has_tma else None
+        found = window(value, axis, k, self.dot_dtype) if self.copies_blocks else None
         if found:
             descriptor = e.parameter(found.descriptor({axis: self.blocks[side], k: self.schedule.k}))
             form, tiles = self._coordinates(found, {axis: self.starts[axis], k: start})
