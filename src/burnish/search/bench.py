@@ -1,5 +1,6 @@
 """Many problems, each beside every baseline."""
 
+import re
 import statistics
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -30,6 +31,12 @@ class Record(BaseModel):
     machine: Machine
     result: Result | None = None
     failure: str | None = None
+    alone: bool = False  # whether no other problem held memory meanwhile
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        """In the problem itself, a baseline, a candidate or the oracle."""
+        return re.search("out of memory|does not fit in memory", self.model_dump_json()) is not None
 
     @property
     def speedup(self) -> float:
@@ -116,21 +123,28 @@ class Bench:
     def run(
         self, problems: Sequence[FileProblem], jobs: int | None, progress: Callable[[str, str | None], None]
     ) -> list[Record]:
-        """`progress` gets a problem's name and what it is doing, or None when it is done."""
-        default = 1 if self.workshop.device == "cpu" else max(cores() // 2, 1)
-        threads = ThreadPoolExecutor(jobs or default)
+        """`progress` gets a problem's name and what it is doing, or None when it is done.
+
+        A problem that runs out of memory while others hold some is run again at the end, by itself.
+        """
+        jobs = min(jobs or (1 if self.workshop.device == "cpu" else max(cores() // 2, 1)), max(len(problems), 1))
+        threads = ThreadPoolExecutor(jobs)
         try:
-            return list(threads.map(lambda problem: self._one(problem, progress), problems))
+            records = list(threads.map(lambda problem: self._one(problem, progress, alone=jobs == 1), problems))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
+        return [
+            self._one(problem, progress, alone=True) if record.ran_out_of_memory and not record.alone else record
+            for problem, record in zip(problems, records)
+        ]
 
-    def _one(self, problem: FileProblem, progress: Callable[[str, str | None], None]) -> Record:
+    def _one(self, problem: FileProblem, progress: Callable[[str, str | None], None], alone: bool) -> Record:
         workshop, dtype = self.workshop, str(problem.settings.dtype or "as written").removeprefix("torch.")
         label = f"{problem.name} ({dtype})"
         key = digest(problem.path.name, problem.content_key(), workshop.machine)
         record = self.known.get(key)
-        if record is None or record.failure:
-            record = Record(key=key, problem=problem.name, dtype=dtype, machine=workshop.machine)
+        if record is None or record.failure or (record.ran_out_of_memory and not record.alone):
+            record = Record(key=key, problem=problem.name, dtype=dtype, machine=workshop.machine, alone=alone)
             winner = None if self.every_baseline else workshop.store.fact(f"best baseline of {key}")
             against = [name for name in baselines.ALL if winner is None or name in (*baselines.CANDIDATES, winner)]
             try:

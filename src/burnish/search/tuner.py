@@ -73,6 +73,10 @@ class Tuner:
         self.tried[candidate.digest] = candidate, verdict
         self.on_trial(Trial(name=candidate.name, knobs=candidate.knobs, verdict=verdict))
 
+    def _save(self, context: str, candidate: Candidate, verdict: Verdict) -> None:
+        if "out of memory" not in verdict.reason:  # that depends on who else is using the card
+            self.store.save_verdict(context, candidate, verdict)
+
     def _try(self, candidates: Sequence[Candidate], deadline: float | None) -> None:
         """Each goes to the GPU as soon as it has compiled."""
         self.start(candidates)
@@ -81,8 +85,7 @@ class Tuner:
             for future in as_completed(waiting, deadline and max(deadline - time.monotonic(), 0)):
                 candidate = waiting[future]
                 verdict = screened(future.result()) or self.judge.try_out(self.scope, candidate)
-                if "OutOfMemory" not in verdict.reason:  # that depends on who else is using the card
-                    self.store.save_verdict(self.context, candidate, verdict)
+                self._save(self.context, candidate, verdict)
                 self._record(candidate, verdict)
                 if deadline and time.monotonic() > deadline:
                     raise TimeoutError
@@ -133,7 +136,7 @@ class Tuner:
     def _passes(self, candidate: Candidate) -> bool:
         context = f"{self.context}, thorough"
         if (verdict := self.store.verdict(context, candidate)) is None:
-            self.store.save_verdict(context, candidate, verdict := self.judge.check(self.scope, candidate))
+            self._save(context, candidate, verdict := self.judge.check(self.scope, candidate))
         if not verdict.accepted:
             self._record(candidate, verdict)
         return verdict.accepted
