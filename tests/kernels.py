@@ -23,7 +23,7 @@ SPECIAL = (draws.EXAMPLE, draws.TRIALS[-1])
 
 
 class Subject:
-    def __init__(self, model, *inputs, card=CARD):
+    def __init__(self, model, *inputs, card=CARD, tf32=False):
         model = binding.as_module(model).to(DEVICE)
         self.inputs = [tensor.to(DEVICE) for tensor in inputs]
         instance = Instance(model, tuple(self.inputs), {}, Settings(device=DEVICE))
@@ -35,7 +35,9 @@ class Subject:
             graph, {name: draws.duplicate(t) for name, t in bind(graph, self.tensors, self.inputs).items()}
         )
         self.layout = cut(self.graph, Coverage(self.graph))
-        self.compilers = {r.graph.digest: RegionCompiler(r.graph, card) for r in self.layout.regions if r.reads}
+        self.compilers = {
+            r.graph.digest: RegionCompiler(r.graph, card, (False, tf32)) for r in self.layout.regions if r.reads
+        }
         state = list(graph.state.values())
         fixed = dict.fromkeys(captured.constants, "fixed")
         self.case = Case(

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from kernels import CARD, SPECIAL, Subject, launches
 from torch import nn, randn
 
-from burnish.compiler.compile import Choice
-from burnish.compiler.skeletons.contraction import ProductSchedule
+from burnish.compiler.compile import Choice, Form
+from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.judge.draws import TRIALS
 
 pytestmark = pytest.mark.triton
@@ -98,7 +98,7 @@ def test_spellings_of_a_product(name, dtype):
 
 def test_the_library_keeps_the_product_and_we_take_the_rest():
     subject = Subject(Dense(lambda y: y.softmax(1)), randn(2, 50, 72).bfloat16())
-    candidate = subject.assert_right(subject.candidate(Choice(library=True)))
+    candidate = subject.assert_right(subject.candidate(Choice(Form(library=True))))
     assert "aten.linear" in candidate.modules["region_0"] and len(launches(candidate)) == 1
 
 

@@ -5,7 +5,7 @@ import torch
 from commands import DENSE, burnish_json, python_without_burnish, write
 from kernels import Subject
 
-from burnish.compiler.skeletons.contraction import ProductSchedule
+from burnish.compiler.skeletons.main_loop import ProductSchedule
 
 pytestmark = pytest.mark.gpu
 

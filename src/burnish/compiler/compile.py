@@ -8,7 +8,7 @@ from burnish.compiler import inlining
 from burnish.compiler.emit.module import HostStep, print_module
 from burnish.compiler.emit.printer import reserved_names
 from burnish.compiler.ir.expr import Program
-from burnish.compiler.lowering import Lowering, Unsupported
+from burnish.compiler.lowering import Lowering, Packing, Unsupported, convolution
 from burnish.compiler.scheduling import Menu, Schedule, Scheduler
 from burnish.device.cards import Card
 from burnish.graph.floor import CONTRACTIONS
@@ -40,14 +40,22 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Form:
+    """A way to lower a region."""
+
+    library: bool = False  # whether contractions are left to PyTorch's libraries
+    packing: Packing | None = None
+
+
+@dataclass(frozen=True)
 class Choice:
     """One point of a region's space."""
 
-    library: bool = False  # whether contractions are left to PyTorch's libraries
+    form: Form = Form()
     schedules: tuple[tuple[str, Schedule], ...] = ()
 
     def changed(self, changes: Mapping[str, Schedule]) -> "Choice":
-        return Choice(self.library, tuple((dict(self.schedules) | dict(changes)).items()))
+        return Choice(self.form, tuple((dict(self.schedules) | dict(changes)).items()))
 
 
 @dataclass(frozen=True)
@@ -61,35 +69,41 @@ class RegionCompiler:
     def __init__(self, graph: Graph, card: Card, tf32: tuple[bool, bool] = (False, False)) -> None:
         self.graph, self.card = _safely_named(graph), card
         self.tf32 = tf32
-        self._lowered: dict[bool, tuple[list[Node], list[Node | Program], Names]] = {}
+        self._lowered: dict[Form, tuple[list[Node], list[Node | Program], Names]] = {}
 
     def starts(self) -> Iterator[Choice]:
-        yield Choice()
+        layer = next(
+            (node for node in self.graph.nodes if node.op.startswith("conv") and node.op in CONTRACTIONS), None
+        )
+        packings = convolution.packings(layer, self.graph, self.tf32[1]) if layer else [None]
+        yield from (Choice(Form(packing=packing)) for packing in packings)
         others = [node for node in self.graph.nodes if not node.is_view and node.op not in CONTRACTIONS]
         if others and any(node.op in CONTRACTIONS for node in self.graph.nodes):
-            yield Choice(library=True)
+            yield Choice(Form(library=True))
 
-    def _lower(self, library: bool) -> tuple[list[Node], list[Node | Program], Names]:
+    def _lower(self, form: Form) -> tuple[list[Node], list[Node | Program], Names]:
         graph, names = self.graph, Names([*self.graph.names(), *reserved_names()])
-        layout = cut(graph, lambda node: not (library and node.op in CONTRACTIONS))
+        layout = cut(graph, lambda node: not (form.library and node.op in CONTRACTIONS))
         frozen = {*graph.weights, *(name for node in layout.prepared for name in node.outputs)}
         steps: list[Node | Program] = []
         for step in layout.steps:
             if not isinstance(step, Region):
                 steps.append(step)
                 continue
-            lowering = Lowering(graph, names, self.tf32)
+            lowering = Lowering(graph, names, self.tf32, form.packing)
             for node in step.nodes:
                 lowering.lower(node)
             outputs = frozenset(lowering.tensors[name] for name in step.outputs)
             weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
-            steps.append(inlining.simplify(Program(tuple(lowering.stages), outputs, weights), names))
+            steps.append(
+                inlining.simplify(Program(tuple(lowering.stages), outputs, weights, frozenset(lowering.pinned)), names)
+            )
         return list(layout.prepared), steps, names
 
     def compile(self, choice: Choice) -> Compiled:
-        if choice.library not in self._lowered:
-            self._lowered[choice.library] = self._lower(choice.library)
-        prepared, steps, names = self._lowered[choice.library]
+        if choice.form not in self._lowered:
+            self._lowered[choice.form] = self._lower(choice.form)
+        prepared, steps, names = self._lowered[choice.form]
         scheduler = Scheduler(self.card, dict(choice.schedules), Names(names.taken))
         preparing: list[HostStep] = list(prepared)
         running: list[HostStep] = []
@@ -102,11 +116,11 @@ class RegionCompiler:
             running += each_call
         chosen = {key: menu.chosen for key, menu in scheduler.menus.items()}
         candidate = Candidate(
-            name="library call and generated kernels" if choice.library else "generated kernels",
+            name="library call and generated kernels" if choice.form.library else "generated kernels",
             source=print_module(self.graph, preparing, running),
             knobs={key: dataclasses.asdict(schedule) for key, schedule in chosen.items()},
         )
-        return Compiled(candidate, Choice(choice.library, tuple(chosen.items())), scheduler.menus)
+        return Compiled(candidate, Choice(choice.form, tuple(chosen.items())), scheduler.menus)
 
 
 def _safely_named(graph: Graph) -> Graph:

@@ -11,9 +11,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, Scan, Stage, Tensor, rewrite, rounded
-from burnish.compiler.ir.index import Axis, Digit, Index, as_piece, assemble, flatten, missing_pieces, unflatten
+from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, Scan, Stage, Tensor, indices_of, rewrite, rounded
+from burnish.compiler.ir.index import Axis, Index, as_piece, assemble, flatten, missing_pieces, unflatten
 from burnish.compiler.product import Product, as_product
+from burnish.compiler.tiling import Strip, Tiling, power_of_two
 from burnish.problem.tensors import Meta
 
 Mapped = dict[Axis, Index]
@@ -219,34 +220,40 @@ class RowsGroup(Group):
 
 
 class ProductGroup(Group):
-    """A contraction and its epilogue. A side of the tile may be cut in two, for reductions over short runs of it."""
+    """A contraction and its epilogue. An axis of the tile may be cut in two, for reductions over short runs of it."""
 
-    def __init__(self, product: Product, narrowed: frozenset[Tensor], blocks: tuple[int, int], sweep: int = 1) -> None:
-        """One program takes `sweep` tiles along N."""
+    def __init__(self, product: Product, tiling: Tiling, narrowed: frozenset[Tensor] = frozenset()) -> None:
         super().__init__(narrowed)
-        self.product, self.blocks, self.reach = product, blocks, (blocks[0], blocks[1] * sweep)
-        self.sides: tuple[tuple[Axis, ...], ...] = ((product.m,), (product.n,))
-        axes = (product.batch, product.m, product.n)
-        self.total: Expr = Tensor("total", Meta.dense(tuple(axis.extent for axis in axes), FLOAT))[
-            [a.index for a in axes]
-        ]
-        stage = product.stage
+        self.product, self.tiling = product, tiling
+        self.cuts: dict[Axis, tuple[Axis, Axis]] = {}  # which run, and where in it
+        axes, stage = (product.batch, product.m, product.n), product.stage
+        sums = Tensor("total", Meta.dense(tuple(axis.extent for axis in axes), FLOAT))
+        self.total: Expr = sums[indices_of(axes)]
         self.members = {stage.target: Member(stage, stage.target[product.at], product.finished(self.total))}
+        vars(self).update(vars(self.substituted(tiling.mapping)))
+
+    def substituted(self, mapping: Mapping[Axis, Index]) -> Self:
+        twin = super().substituted(mapping)
+        twin.total = rewrite(self.total, mapping)
+        return twin
 
     def spare_axis(self, extent: int) -> None:
         return None
 
-    def spanned_sides(self, reduce: Reduce) -> list[int]:
-        """The sides along which the reduction runs beyond one program."""
-        lengths = (self.product.m.extent, self.product.n.extent)
-        return [side for side in (0, 1) if self.sides[side][0] in reduce.over and lengths[side] > self.reach[side]]
+    def covers(self, reduce: Reduce, strip: Strip) -> bool:
+        """Whether the reduction runs the length of the strip."""
+        return self.cuts.get(strip.axis, (strip.axis,))[0] in reduce.over
+
+    def spanned(self, reduce: Reduce) -> list[Strip]:
+        """The strips along which the reduction runs beyond one program."""
+        return [strip for strip in self.tiling.strips if self.covers(reduce, strip) and strip.tiles > 1]
 
     def is_unfinished(self, member: Member) -> bool:
-        return isinstance(member.reduction, Reduce) and bool(self.spanned_sides(member.reduction))
+        return isinstance(member.reduction, Reduce) and bool(self.spanned(member.reduction))
 
     def can_read(self, member: Member, stage: Stage) -> bool:
         """What a sweep reduces is known only after it, when the tiles are gone."""
-        swept = self.reach != self.blocks and self.product.n not in member.place.axes
+        swept = any(strip.reach > strip.block and strip.axis not in member.place.axes for strip in self.tiling.strips)
         same_size = stage.reduction is None and stage.target.meta.numel == member.stage.target.meta.numel
         return not self.is_unfinished(member) and (same_size or not swept)
 
@@ -255,17 +262,18 @@ class ProductGroup(Group):
             return self, mapping
         if isinstance(stage.reduction, Scan):
             return None
-        group, run = self, mapping[stage.reduction.over[0]].atom
-        if isinstance(run, Digit) and run.divisor == 1 and run.modulus and run.modulus & (run.modulus - 1) == 0:
-            for side, (axis, *inner) in enumerate(self.sides):
-                whole = not inner and run.base.atom is axis and axis.extent % run.modulus == 0
-                if whole and run.modulus < self.blocks[side] and len(self.sides[1 - side]) == 1:
-                    cut = (Axis("group", axis.extent // run.modulus), Axis("member", run.modulus))
-                    change = {axis: cut[0].index * run.modulus + cut[1].index}
-                    group = self.substituted(change)
-                    group.total = rewrite(self.total, change)
-                    group.sides = (cut, self.sides[1]) if side == 0 else (self.sides[0], cut)
-                    mapping = {key: index.substituted(change) for key, index in mapping.items()}
+        group, blocks = self, {strip.axis: strip.block for strip in self.tiling.strips if strip.reach == strip.block}
+        for run in filter(None, (as_piece(atom) for atom, _ in mapping[stage.reduction.over[0]].terms)):
+            short = run.divisor == 1 and run.extent < run.axis.extent and run.extent == power_of_two(run.extent)
+            if short and run.extent <= blocks.get(run.axis, 0) and run.axis not in group.cuts:
+                cut = (
+                    Axis(f"{run.axis.name}_run", run.axis.extent // run.extent),
+                    Axis(f"{run.axis.name}_within", run.extent),
+                )
+                change = {run.axis: cut[0].index * run.extent + cut[1].index}
+                group = group.substituted(change)
+                group.cuts = {**group.cuts, run.axis: cut}
+                mapping = {key: index.substituted(change) for key, index in mapping.items()}
         over = _reduced_axes(stage, mapping)
         return (group, mapping) if over and self.product.batch not in over else None
 

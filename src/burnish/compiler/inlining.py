@@ -61,7 +61,7 @@ def simplify(program: Program, names: Names) -> Program:
         target, uses = stage.target, readers[stage.target]
         if as_product(stage):
             products.add(target)
-        needed = stage.reduction or target in program.outputs or target in written
+        needed = stage.reduction or target in program.outputs or target in written or target in program.pinned
         if needed or _worth_storing(stage, uses, frozen, kept):
             if not needed and target in frozen and target.meta.nbytes <= 2**16 and target.meta.dtype.is_floating_point:
                 stage, inlined[target] = _widened(stage)
@@ -70,7 +70,7 @@ def simplify(program: Program, names: Names) -> Program:
             kept[stage.target] = stage
         else:
             inlined[target] = stage
-    return Program(tuple(_live(stages, program)), program.outputs, frozenset(frozen))
+    return Program(tuple(_live(stages, program)), program.outputs, frozenset(frozen), program.pinned)
 
 
 def _only_reads(stage: Stage, tensors: set[Tensor]) -> bool:

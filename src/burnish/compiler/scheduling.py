@@ -6,12 +6,13 @@ from typing import Any
 
 from burnish.compiler.emit.tiles import Kernel
 from burnish.compiler.fusion import Group, ProductGroup, RowsGroup, contractions_last, grown, remaining
-from burnish.compiler.ir.expr import ROUNDINGS, Program, Reduce, Stage, Tensor
+from burnish.compiler.ir.expr import ROUNDINGS, Program, Stage, Tensor
 from burnish.compiler.product import Product, as_product
 from burnish.compiler.skeletons import contraction, contraction_schedules, rows, rows_schedules
-from burnish.compiler.skeletons.contraction import ProductSchedule
+from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.compiler.skeletons.operands import Operand, Packer
 from burnish.compiler.skeletons.rows import RowsSchedule
+from burnish.compiler.tiling import Tiling
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
 
@@ -37,7 +38,7 @@ class Scheduler:
     def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names) -> None:
         self.card, self.wanted, self.names = card, wanted, names
         self.menus: dict[str, Menu] = {}
-        self.products: dict[Stage, tuple[Product, ProductSchedule, list[Operand]]] = {}
+        self.products: dict[Stage, tuple[Product, Tiling, ProductSchedule, list[Operand]]] = {}
 
     def kernels(self, program: Program) -> tuple[list[Kernel], list[Kernel]]:
         """Those that run once on the weights, and those that run on each call."""
@@ -58,10 +59,7 @@ class Scheduler:
 
     def _plan(self, product: Product, later: Sequence[Stage], kept: set[Tensor]) -> list[Stage]:
         """Choose a contraction's schedule, and return the stages that pack its factors."""
-        probe: ProductGroup = grown(ProductGroup(product, frozenset(), (256, 256)), later)
-        over = {axis for m in probe.members.values() if isinstance(m.reduction, Reduce) for axis in m.reduction.over}
-        reduces, runs = zip(*((side[0] in over, side[1].extent if side[1:] else 1) for side in probe.sides))
-        space = contraction_schedules.space_for(product, contraction_schedules.Demands(reduces, runs), self.card)
+        space = contraction_schedules.space_for(product, lambda t: grown(ProductGroup(product, t), later), self.card)
         key, seeds = f"{product.stage.target.name} (contraction)", space.seeds
         schedule = self.wanted.get(key) or seeds[0]
         assert isinstance(schedule, ProductSchedule)
@@ -69,11 +67,13 @@ class Scheduler:
         oriented = product.swapped() if schedule.swap else product
         packer = Packer(oriented, self.names)
         operands = [
-            packer.split(value, side) if schedule.scheme == "split" else packer.plain(value, side, schedule.pack)
+            packer.split(value, side)
+            if schedule.scheme == "split"
+            else packer.plain(value, side, schedule.pack and not (space.windows and side is product.n))
             for value, side in ((oriented.left, oriented.m), (oriented.right, oriented.n))
         ]
         kept.update(tensor for operand in operands for tensor in operand.tensors)
-        self.products[product.stage] = oriented, schedule, operands
+        self.products[product.stage] = oriented, space.tiling(oriented, schedule), schedule, operands
         return packer.stages
 
     def _drain(self, stages: list[Stage], kept: set[Tensor], tuned: bool) -> list[Kernel]:
@@ -89,10 +89,10 @@ class Scheduler:
         return kernels
 
     def _contraction(self, head: Stage, later: list[Stage], kept: set[Tensor], name: str) -> Lowered:
-        product, schedule, operands = self.products[head]
+        product, tiling, schedule, operands = self.products[head]
 
         def form(narrowed: frozenset[Tensor]) -> Group:
-            alone = ProductGroup(product, narrowed, (schedule.m, schedule.n), schedule.sweep)
+            alone = ProductGroup(product, tiling, narrowed)
             return grown(alone, later) if schedule.splits == 1 else alone
 
         group, needed = self._group(form, later, kept)

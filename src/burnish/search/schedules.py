@@ -9,6 +9,7 @@ from burnish.compiler.skeletons.rows import RowsSchedule
 from burnish.problem.candidate import Candidate
 
 ROWS_SEEDS = 8
+OTHER_FORMS_SEEDS = 5
 NOTICEABLE = 2e10
 """Bytes for each second of the whole call. Less takes about a hundredth of that time."""
 CLOSE = 1.15
@@ -29,9 +30,7 @@ class ScheduleProposer:
         if stale := {
             key for key, menu in menus if isinstance(menu.chosen, RowsSchedule) and not menu.offers(menu.chosen)
         }:
-            return self.compiled(
-                Choice(choice.library, tuple(pair for pair in choice.schedules if pair[0] not in stale))
-            )
+            return self.compiled(Choice(choice.form, tuple(pair for pair in choice.schedules if pair[0] not in stale)))
         return self.made.setdefault(compiled.candidate.digest, compiled)
 
     def _varied(self, parent: Compiled, options: Mapping[str, list[Schedule]]) -> Iterator[Candidate]:
@@ -51,8 +50,8 @@ class ScheduleProposer:
             return [child for root in self.roots for child in self._varied(root, self._opening(root))]
         best, found = min(times.values()), []
         ranked = [self.made[key] for key in sorted(times, key=times.__getitem__) if key in self.made]
-        for library in (False, True):
-            own = [c for c in ranked if c.choice.library == library and times[c.candidate.digest] <= CLOSE * best]
+        for form in (root.choice.form for root in self.roots):
+            own = [c for c in ranked if c.choice.form == form and times[c.candidate.digest] <= CLOSE * best]
             leaders = {self._contractions(compiled): compiled for compiled in reversed(own)}
             for place, leader in enumerate(sorted(leaders.values(), key=own.index)[:2]):
                 merged = self.compiled(leader.choice.changed(self._gains(leader, times)))
@@ -67,14 +66,17 @@ class ScheduleProposer:
 
     def _opening(self, root: Compiled) -> dict[str, list[Schedule]]:
         """Where there is a contraction, the small kernels around it wait until it is settled."""
+        most = None if root is self.roots[0] else OTHER_FORMS_SEEDS
         options = {
-            key: list(menu.seeds) for key, menu in root.menus.items() if not isinstance(menu.chosen, RowsSchedule)
+            key: list(menu.seeds)[:most]
+            for key, menu in root.menus.items()
+            if not isinstance(menu.chosen, RowsSchedule)
         }
-        return options if options or root.choice.library else self._unexplored(root, 0.0)
+        return options if options or root.choice.form.library else self._unexplored(root, 0.0)
 
     def _unexplored(self, compiled: Compiled, seconds: float) -> dict[str, list[Schedule]]:
         """Schedules for the rows kernels that have had none tried, and that could matter in a call of this length."""
-        explored = {key for parent, key in self.variations.values() if parent.choice.library == compiled.choice.library}
+        explored = {key for parent, key in self.variations.values() if parent.choice.form == compiled.choice.form}
         return {
             key: list(menu.seeds)[:ROWS_SEEDS]
             for key, menu in compiled.menus.items()
@@ -90,11 +92,7 @@ class ScheduleProposer:
         for digest, (parent, key) in self.variations.items():
             before, after = times.get(parent.candidate.digest, float("inf")), times.get(digest)
             chosen = self.made[digest].menus[key].chosen
-            fits = (
-                key in leader.menus
-                and isinstance(chosen, RowsSchedule)
-                and parent.choice.library == leader.choice.library
-            )
+            fits = key in leader.menus and isinstance(chosen, RowsSchedule) and parent.choice.form == leader.choice.form
             if fits and after is not None and after < min(before, best.get(key, (before,))[0]):
                 best[key] = after, chosen
         return {key: schedule for key, (_, schedule) in best.items()}

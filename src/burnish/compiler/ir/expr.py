@@ -30,6 +30,7 @@ def computed_as(dtype: torch.dtype) -> torch.dtype:
 class Tensor:
     name: str
     meta: Meta
+    holds_tf32: bool = False  # whether its fp32 values are already rounded for the tensor cores
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -378,3 +379,4 @@ class Program:
     stages: tuple[Stage, ...]
     outputs: frozenset[Tensor]
     frozen: frozenset[Tensor]  # the weights, and whatever follows from them alone
+    pinned: frozenset[Tensor] = frozenset()  # stored for the sake of their layout

@@ -1,13 +1,13 @@
 """Running nodes on meta tensors while recording a stage for each operator."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from burnish import torch_private
-from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, cast, const, indices_of, rounded
+from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, cast, const, indices_of, op, rounded
 from burnish.compiler.ir.index import Axis, Index, constant, unflatten, weighted
 from burnish.errors import describe
 from burnish.graph.execute import on_meta
@@ -30,6 +30,14 @@ class Unsupported(Exception):
     """The node stays a PyTorch call."""
 
 
+@dataclass(frozen=True)
+class Packing:
+    """How a convolution's input is first stored with its channels last. Without one, it is gathered where it lies."""
+
+    rank: int = 0  # 0 for the layout that should move fewest bytes, 1 for the next
+    exact: bool = False  # whether fp32 goes through the TF32 tensor cores in three parts, and keeps its accuracy
+
+
 def rule(*names: str) -> Callable[[Rule], Rule]:
     """Register for `add` (every overload), `max.dim` (one), or `prims.iota`."""
 
@@ -49,12 +57,14 @@ def broadcast(operand: Any, indices: Sequence[Index], dtype: torch.dtype) -> Exp
 
 
 class Lowering(TorchDispatchMode):
-    def __init__(self, graph: Graph, names: Names, tf32: tuple[bool, bool]) -> None:
+    def __init__(self, graph: Graph, names: Names, tf32: tuple[bool, bool], packing: Packing | None = None) -> None:
         """`tf32` says whether fp32 matrix products, and fp32 convolutions, may round their operands to TF32."""
         super().__init__()
         self.graph, self.names, self.readers = graph, names, graph.readers()
         self.tf32_products, self.tf32_convolutions = tf32
+        self.packing = packing
         self.stages: list[Stage] = []
+        self.pinned: set[Tensor] = set()
         self.tensors: dict[str, Tensor] = {}  # by their names in the graph
         self.node: Node | None = None
         self._stand_ins: dict[int, tuple[torch.Tensor, Tensor]] = {}
@@ -79,6 +89,15 @@ class Lowering(TorchDispatchMode):
         axes = axes_for(meta.shape) if axes is None else axes
         target = Tensor(self.names.fresh(self.node.op), Meta.dense(_checked(meta).shape, meta.dtype))
         self.stages.append(Stage(target, axes, cast(value(indices_of(axes)), meta.dtype)))
+        return target
+
+    def pin(self, name: str, meta: Meta, value: Callable[[tuple[Index, ...]], Expr]) -> Tensor:
+        """A factor that is stored, ready for the tensor cores, whatever inlining would do."""
+        axes, tf32 = axes_for(meta.shape), meta.dtype == torch.float32
+        target = Tensor(self.names.fresh(name), meta, holds_tf32=tf32)
+        element = value(indices_of(axes))
+        self.stages.append(Stage(target, axes, op("to_tf32", element) if tf32 else element))
+        self.pinned.add(target)
         return target
 
     def lower(self, node: Node) -> None:

@@ -1,18 +1,16 @@
-"""Rules for matrix products and convolutions. `linear`, `matmul` and `einsum` decompose into these and views."""
+"""Rules for matrix products. `linear`, `matmul` and `einsum` decompose into these and views."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Tensor, op, rounded
-from burnish.compiler.ir.index import Axis, Index, unflatten
+from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
-from burnish.compiler.lowering.movement import At, padded
-from burnish.compiler.lowering.reducing import per_dim
+from burnish.compiler.lowering.movement import At
 from burnish.problem.tensors import Meta
 
 
-def _contract(out: Meta, extent: int, tf32: bool, factors: Callable[[Index], tuple[Expr, Expr]]) -> Expr:
+def contract(out: Meta, extent: int, tf32: bool, factors: Callable[[Index], tuple[Expr, Expr]]) -> Expr:
     """Each factor is marked with the precision that the tensor cores may take it in."""
     if not out.dtype.is_floating_point:
         raise Unsupported("a product of integers")
@@ -27,7 +25,7 @@ def _add_product(
 ) -> Tensor:
     def value(at: At) -> Expr:
         *batch, m, n = at
-        product = _contract(out, a.shape[-1], lowering.tf32_products, lambda k: (a[(*batch, m, k)], b[(*batch, k, n)]))
+        product = contract(out, a.shape[-1], lowering.tf32_products, lambda k: (a[(*batch, m, k)], b[(*batch, k, n)]))
         return product * alpha + broadcast(bias, at, FLOAT) * beta if beta else product * alpha
 
     return lowering.define(out, value)
@@ -36,30 +34,3 @@ def _add_product(
 @rule("mm.default", "bmm.default")
 def _product(lowering: Lowering, out: Meta, a: Tensor, b: Tensor) -> Tensor:
     return _add_product(lowering, out, None, a, b, 0, 1)
-
-
-@rule("convolution")
-def _convolution(
-    lowering: Lowering, out: Meta, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
-) -> Tensor:
-    stride, padding, dilation = (per_dim(values, len(x.shape) - 2) for values in options[:3])
-    transposed, _, groups = options[3:]
-    if transposed:
-        raise Unsupported("a transposed convolution")
-    outputs, channels, *kernel = weight.shape
-
-    def value(at: At) -> Expr:
-        image, output, *pixel = at
-
-        def factors(k: Index) -> tuple[Expr, Expr]:
-            *taps, channel = unflatten(k, (*kernel, channels))
-            moved = [
-                p * step + tap * gap - pad for p, tap, step, gap, pad in zip(pixel, taps, stride, dilation, padding)
-            ]
-            source = output // (outputs // groups) * channels + channel
-            return weight[(output, channel, *taps)], padded(x, (image, source, *moved), 0.0)
-
-        total = _contract(out, channels * math.prod(kernel), lowering.tf32_convolutions, factors)
-        return total if bias is None else total + bias[(output,)]
-
-    return lowering.define(out, value)

@@ -11,10 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from burnish.compiler.emit.tiles import Descriptor
 from burnish.compiler.ir.expr import (
     FLOAT,
-    Const,
     Expr,
     Load,
     Reduce,
@@ -23,18 +21,18 @@ from burnish.compiler.ir.expr import (
     cast,
     const,
     find,
-    in_bounds,
     op,
     rewrite,
     rounded,
 )
-from burnish.compiler.ir.index import Axis, Index, Lookup
+from burnish.compiler.ir.index import Axis
 from burnish.compiler.product import Product
+from burnish.compiler.skeletons.blocks import blocks_of
+from burnish.compiler.tiling import ALIGNMENT
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
 
 LOW_SCALE = 2048.0
-ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -50,41 +48,8 @@ class Operand:
         return {load.tensor for load in find(Load, *filter(None, (*self.halves, self.unscale, self.risk)))}
 
 
-@dataclass(frozen=True)
-class Window:
-    """How the tensor memory accelerator can reach the blocks of a load."""
-
-    load: Load
-    outer: tuple[tuple[Index, int], ...]  # coordinates that are constant within a block, with their strides
-    axes: tuple[Axis, Axis]  # the block's, the contiguous one last
-    stride: int
-
-    def descriptor(self, sizes: dict[Axis, int]) -> Descriptor:
-        shape = (*(index.bounds[1] + 1 for index, _ in self.outer), *(axis.extent for axis in self.axes))
-        strides = (*(stride for _, stride in self.outer), self.stride, 1)
-        block = (*(1 for _ in self.outer), *(sizes[axis] for axis in self.axes))
-        return Descriptor(self.load.tensor, self.load.offset.constant, shape, strides, block)
-
-
-def window(value: Expr, first: Axis, second: Axis, dtype: torch.dtype) -> Window | None:
-    """It takes a plain load, contiguous along one of the two axes and aligned along every other."""
-    if not isinstance(value, Load) or value.tensor.meta.dtype != dtype or not isinstance(in_bounds(value), Const):
-        return None
-    strides, outer = {}, []
-    for atom, stride in value.offset.terms:
-        if atom is first or atom is second:
-            strides[atom] = stride
-        elif atom.axes & {first, second} or isinstance(atom, Lookup):
-            return None
-        else:
-            outer.append((Index(((atom, 1),), 0), stride))
-    if len(strides) < 2 or len(outer) > 3 or min(strides.values()) != 1 or max(first.extent, second.extent) >= 2**31:
-        return None
-    slow, fast = (first, second) if strides[second] == 1 else (second, first)
-    steps = (strides[slow], *(stride for _, stride in outer))
-    if min(steps) <= 0 or any(step * dtype.itemsize % ALIGNMENT for step in (*steps, value.offset.constant)):
-        return None
-    return Window(value, tuple(sorted(outer, key=lambda term: -term[1])), (slow, fast), strides[slow])
+def is_tf32(value: Expr) -> bool:
+    return isinstance(value, Load) and value.tensor.holds_tf32
 
 
 def can_pack(product: Product, value: Expr, side: Axis) -> bool:
@@ -112,8 +77,8 @@ class Packer:
 
     def plain(self, value: Expr, side: Axis, pack: bool) -> Operand:
         product = self.product
-        found = window(value, side, product.k, product.dtype)
-        if product.tf32:
+        found = blocks_of(value, [side], product.k, product.dtype)
+        if product.tf32 and not is_tf32(value):
             value, found = op("to_tf32", value), None
         if found or not pack or not can_pack(product, value, side):
             return Operand((value,))

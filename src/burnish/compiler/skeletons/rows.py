@@ -18,15 +18,12 @@ from burnish.compiler.ir.expr import Expr, Reduce, Scan, Stage, Tensor, const, f
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.reductions import COMBINERS, identity, in_simple_kinds, softmax_shift
 from burnish.compiler.skeletons.partials import Running, divide, partial_tensors, settle
+from burnish.compiler.tiling import power_of_two
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
 
 COUNTER_STRIDE = 64
 """Counters lie in cache lines of their own, so that those who poll one do not hold up another."""
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from burnish.compiler.fusion import RowsGroup
 from burnish.compiler.ir.expr import Load, Reduce, Scan, find
 from burnish.compiler.ir.index import Axis, Piece, as_piece, assemble, missing_pieces, unflatten
-from burnish.compiler.skeletons.rows import RowsSchedule, levels, power_of_two
+from burnish.compiler.skeletons.rows import RowsSchedule, levels
+from burnish.compiler.tiling import power_of_two
 from burnish.device.cards import Card
 
 MAX_RESIDENT = 32768
@@ -114,7 +115,8 @@ def _pointwise(rows: int, extent: int, along_rows: bool, along_columns: bool) ->
         )
         widths = [(size, min(size, max(tidy, 32), power_of_two(extent))) for size in (2048, 1024, 4096)]
         shapes = [(size // width, width) for size, width in widths]
-    grown = ((r, c * max(r // power_of_two(rows), 1)) for r, c in shapes)
+    grown = ((r * max(c // power_of_two(extent), 1), c * max(r // power_of_two(rows), 1)) for r, c in shapes)
+    grown = ((r, min(c, power_of_two(extent))) for r, c in grown)
     return [
         RowsSchedule(r, c, min(_warps(min(r, power_of_two(rows)) * c, 16), 8), math.ceil(extent / c)) for r, c in grown
     ]

@@ -1,0 +1,85 @@
+"""Convolutions in every form that the compiler offers, against eager."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernels import SPECIAL, Subject, launches
+from torch import nn, randn
+
+from burnish.compiler.compile import Choice, Form
+from burnish.compiler.lowering import Packing
+from burnish.graph import source
+from burnish.search.schedules import ScheduleProposer
+
+pytestmark = pytest.mark.triton
+PACKED = Choice(Form(packing=Packing()))
+
+
+class Then(nn.Module):
+    def __init__(self, layer, after, before=lambda x: x):
+        super().__init__()
+        self.layer, self.after, self.before = layer, after, before
+
+    def forward(self, x):
+        return self.after(self.layer(self.before(x)))
+
+
+EPILOGUES = {
+    "activation": (F.mish, 2),
+    "pooling": (lambda y: F.max_pool2d(y.relu(), 2), 2),
+    "softmax over channels": (lambda y: y.softmax(1), 2),
+    "minimum over channels": (lambda y: y.amin(1).tanh(), 2),
+    "global mean": (lambda y: y.relu().mean((2, 3)), 3),
+    "group norm": (lambda y: F.group_norm(y, 4), 3),
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_prologue_and_epilogue_cost_no_pass_of_their_own(name):
+    after, count = EPILOGUES[name]
+    model = Then(nn.Conv2d(16, 16, 3), after, lambda x: F.interpolate(x / 2, scale_factor=2.0)).bfloat16()
+    subject = Subject(model, randn(2, 16, 11, 16).bfloat16())
+    candidate = subject.assert_right(subject.candidate(PACKED), SPECIAL)
+    assert len(launches(candidate)) == count and "pixels_blocks" in candidate.modules["region_0"]
+
+
+def test_fp32_keeps_its_accuracy_and_its_infinities_on_tensor_cores():
+    subject = Subject(nn.Conv2d(3, 20, 3, padding=1), randn(2, 3, 19, 23))
+    candidate = subject.assert_right(subject.candidate(Choice(Form(packing=Packing(exact=True)))), SPECIAL)
+    assert 'input_precision="tf32"' in candidate.modules["region_0"]
+
+
+def random_layer(choose):
+    rank, transposed, groups = choose([1, 2, 2, 3]), choose([False, False, True]), choose([1, 1, 1, 2])
+    stride = [choose([1, 1, 2, 3]) for _ in range(rank)]
+    kernel = [step * choose([1, 2]) if transposed and step > 1 else choose([1, 2, 3, 3, 4]) for step in stride]
+    dilation = [1 if transposed and step > 1 else choose([1, 1, 2]) for step in stride]
+    channels = groups * choose([2, 3, 8, 12, 33])
+    options = {"output_padding": [choose(range(step)) for step in stride]} if transposed else {}
+    layer = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")(
+        *(channels, groups * choose([2, 8, 17, 70]), kernel, stride, [choose([0, 1, 2]) for _ in range(rank)]),
+        **{"groups": groups, "dilation": dilation, "bias": choose([True, False]), **options},
+    )
+    sides = [choose({1: [70, 131], 2: [9, 14, 20], 3: [7, 8]}[rank]) for _ in range(rank)]
+    x = randn(choose([1, 2]), channels, *sides)
+    return layer, x.movedim(1, -1).contiguous().movedim(-1, 1) if choose([False, False, True]) else x
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BURNISH_TEST_PROGRAMS", "24"))))
+def test_random_convolutions(seed):
+    choose, dtype = random.Random(seed).choice, [torch.bfloat16, torch.float16, torch.float32][seed % 3]
+    layer, x = random_layer(choose)
+    subject = Subject(
+        Then(layer, choose([torch.tanh, *(after for after, _ in list(EPILOGUES.values())[2:4])])).to(dtype), x.to(dtype)
+    )
+    assert subject.left_to_pytorch == []
+    ((key, compiler),) = subject.compilers.items()
+    proposer = ScheduleProposer(compiler)
+    for root in proposer.roots:
+        others = [
+            other for other in proposer.propose({}) if proposer.made[other.digest].choice.form == root.choice.form
+        ]
+        subject.assert_right(source.plan(subject.layout, {key: choose([root.candidate, *others])}, "random"))
