@@ -96,3 +96,12 @@ def launches(candidate):
     """The kernels that one call launches."""
     runs = (text[text.index("def run(") :] for text in candidate.modules.values())
     return [line.split("[")[0].strip() for run in runs for line in run.splitlines() if ",)](" in line]
+
+
+class Then(torch.nn.Module):
+    def __init__(self, layer, after, before=lambda x: x):
+        super().__init__()
+        self.layer, self.after, self.before = layer, after, before
+
+    def forward(self, x):
+        return self.after(self.layer(self.before(x)))

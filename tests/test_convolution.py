@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import SPECIAL, Subject, launches
+from kernels import SPECIAL, Subject, Then, launches
 from torch import nn, randn
 
 from burnish.compiler.compile import Choice, Form
@@ -16,15 +16,6 @@ from burnish.search.schedules import ScheduleProposer
 
 pytestmark = pytest.mark.triton
 PACKED = Choice(Form(packing=Packing()))
-
-
-class Then(nn.Module):
-    def __init__(self, layer, after, before=lambda x: x):
-        super().__init__()
-        self.layer, self.after, self.before = layer, after, before
-
-    def forward(self, x):
-        return self.after(self.layer(self.before(x)))
 
 
 EPILOGUES = {

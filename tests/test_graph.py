@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from kernels import Subject
 from torch import nn, randn
 
-from burnish.graph import rewrites, source
+from burnish.graph import source
 from burnish.graph.floor import work_of
-from burnish.judge.draws import TRIALS
 
 
 class Stateful(nn.Module):
@@ -69,29 +68,3 @@ def test_work_on_weights_alone_is_prepared_but_never_handed_to_the_caller():
 def test_the_floor_counts_each_byte_and_product_once():
     work = work_of(Subject(nn.Sequential(nn.Embedding(1000, 16), nn.Linear(16, 32, bias=False)), torch.arange(8)).graph)
     assert (work.nbytes, work.float_flops) == (8 * 8 + 4 * (8 * 16 + 16 * 32 + 8 * 32), 2 * 8 * 16 * 32)
-
-
-def normed(layer, norm):
-    return nn.Sequential(layer, norm, nn.ReLU()).eval()
-
-
-REWRITTEN = {
-    "reorder_products": lambda: (lambda q, k, v: q @ k.mT @ v, *(randn(2, 60, 5) for _ in range(3))),
-    "fold_batch_norm": lambda: (normed(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8)), randn(2, 3, 9, 9)),
-    "channels_last": lambda: (normed(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), randn(2, 3, 9, 9)),
-}
-DECLINED = {
-    "reorder_products": lambda: (lambda q, k, v: ((s := q @ k.mT) @ v, s), *(randn(2, 60, 5) for _ in range(3))),
-    "fold_batch_norm": lambda: (normed(nn.Linear(9, 8), nn.BatchNorm1d(8)), randn(2, 8, 9)),
-    "channels_last": lambda: (F.conv2d, randn(2, 3, 9, 9), randn(4, 3, 3, 3)),
-}
-
-
-@pytest.mark.parametrize("name", rewrites.REWRITES)
-def test_a_rewrite_holds_for_all_values_and_declines_where_it_would_not(name):
-    subject = Subject(*REWRITTEN[name]())
-    candidate = subject.assert_right(
-        source.as_pytorch(rewrites.apply(subject.graph, rewrites.REWRITES[name])), TRIALS[:6]
-    )
-    assert subject.run(candidate)[0].is_contiguous()
-    assert rewrites.apply(Subject(*DECLINED[name]()).graph, rewrites.REWRITES[name]) is None

@@ -26,6 +26,7 @@ class Product:
     dtype: torch.dtype  # the narrowest that holds both factors
     tf32: bool  # whether they may be rounded to TF32
     at: tuple[Index, ...]  # the stage's own indices
+    pixels: tuple[int, ...]  # the sizes of the stage's axes that make up N, before any swap
 
     def swapped(self) -> "Product":
         return replace(self, m=self.n, n=self.m, left=self.right, right=self.left)
@@ -60,7 +61,19 @@ def as_product(stage: Stage) -> Product | None:
         left_value, right_value = (rewrite(factor, mapping) for factor in term.args)
     tf32 = all(isinstance(factor, Op) and factor.name == "to_tf32" for factor in term.args)
     at = tuple(axis.index.substituted(mapping) for axis in stage.axes)
-    return Product(stage, flat["batch"], flat["m"], flat["n"], k, left_value, right_value, dtype, tf32, at)
+    return Product(
+        stage,
+        flat["batch"],
+        flat["m"],
+        flat["n"],
+        k,
+        left_value,
+        right_value,
+        dtype,
+        tf32,
+        at,
+        tuple(a.extent for a in roles["n"]),
+    )
 
 
 def _precision(factor: Expr) -> tuple[torch.dtype, Expr]:

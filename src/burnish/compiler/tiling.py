@@ -43,7 +43,10 @@ def windows_of(product: Product) -> Windows | None:
     steps = [load.offset.constant, depth[-1].extent, *(step for piece, step in strides.items() if piece != depth[-1])]
     if load.tensor.meta.dtype != product.dtype or any(s < 0 or s * product.dtype.itemsize % ALIGNMENT for s in steps):
         return None
-    return Windows(tuple(piece.extent for piece in pixels), depth[-1].extent)
+    # Where memory allows axes to merge, an epilogue may still want them apart.
+    joints = {math.prod(product.pixels[dim:]) for dim in range(len(product.pixels) + 1)}
+    apart = joints.issuperset(piece.divisor for piece in pixels)
+    return Windows(product.pixels if apart else tuple(piece.extent for piece in pixels), depth[-1].extent)
 
 
 @functools.cache

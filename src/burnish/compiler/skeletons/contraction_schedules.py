@@ -24,7 +24,7 @@ _TILES = (
 _PATCH_TILES = ((256, 64, 8), (256, 32, 4), (256, 16, 4))
 # In clock cycles, or bytes and operations per cycle, on one multiprocessor of a Hopper card.
 _TENSOR_RATE, _FMA_RATE, _L2_RATE, _DRAM_RATE = 4096, 200, 52, 13
-_START, _LAUNCH, _LATENCY = 2000, 4500, 1400
+_START, _LAUNCH, _LATENCY, _STEP = 2000, 4500, 1400, 60
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,7 @@ class Space:
         fetched = (s.m * (s.sweep == 1) + s.n) * depth * size
         in_flight = together * (s.stages - 1) * self._stage_bytes(s)
         tile = max(2 * s.m * s.n * depth / rate, fetched / min(_L2_RATE, in_flight / _LATENCY * 2))
+        tile += _STEP * depth / s.k * bool(self.windows)
         epilogue = s.m * s.n / 12 + (100 if s.lanes else 300)
         exposed = (_START * (0.3 if s.persistent else 1) + s.sweep * epilogue) / together**0.7
         active = min(programs, card.processors)

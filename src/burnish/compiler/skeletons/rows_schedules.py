@@ -20,8 +20,19 @@ def _accesses(group: RowsGroup) -> list[Load]:
     return sorted(loads, key=lambda load: -_traffic(load))
 
 
+def _touched(load: Load) -> int:
+    """Bytes, counting those that are read again."""
+    return math.prod(axis.extent for axis in load.axes) * load.tensor.meta.dtype.itemsize
+
+
 def _traffic(load: Load) -> int:
-    return min(load.tensor.meta.numel, math.prod(axis.extent for axis in load.axes)) * load.tensor.meta.dtype.itemsize
+    return min(_touched(load), load.tensor.meta.nbytes)
+
+
+def _bulky(group: RowsGroup) -> list[Load]:
+    """The accesses whose direction in memory matters. A small tensor stays in the cache however it is read."""
+    accesses = _accesses(group)
+    return [load for load in accesses if 32 * _traffic(load) >= _traffic(accesses[0])]
 
 
 def traffic(group: RowsGroup) -> int:
@@ -52,10 +63,9 @@ def arranged(group: RowsGroup) -> RowsGroup:
         if len(strides) > 1 and (missing := missing_pieces(axis, strides)) is not None:
             pieces = [*missing, *sorted(strides, key=lambda piece: -strides[piece])]
             group = group.substituted(assemble([axis], zip(pieces, unflatten(axis.index, [p.extent for p in pieces]))))
-    accesses = _accesses(group)
-    for load in accesses if not group.used_columns else ():
+    for load in _bulky(group) if not group.used_columns else ():
         unit = next((piece for piece, stride in _pieces(load, group.row).items() if stride == 1), None)
-        if unit and min(unit.divisor, unit.extent) >= 4 and 4 * _traffic(load) >= _traffic(accesses[0]):
+        if unit and min(unit.divisor, unit.extent) >= 4:
             row, column = Axis("row", group.row.extent // unit.divisor), group.spare_axis(unit.divisor)
             group = group.substituted({group.row: row.index * unit.divisor + column.index})
             group.row = row
@@ -69,8 +79,9 @@ def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
     if longest is None:
         fitted = [_fitted(size, rows, card) for size in (1024, 2048, 4096, 512)]
         return list(dict.fromkeys(RowsSchedule(size, 1, _warps(size, 16 if size > 1024 else 8)) for size in fitted))
-    accesses = _accesses(group)
-    by_row, by_column = (sum(_traffic(a) for a in accesses if _runs_along(a, axis)) for axis in (group.row, longest))
+    by_row, by_column = (
+        sum(_touched(load) for load in _bulky(group) if _runs_along(load, axis)) for axis in (group.row, longest)
+    )
     roots = [member.value for member in group.members.values()]
     collective = any(r.over[0] is longest for r in find(Reduce, *roots)) or any(
         s.axis is longest for s in find(Scan, *roots)
