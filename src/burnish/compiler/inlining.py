@@ -32,7 +32,7 @@ MAX_NODES = 200
 MAX_SHARED_LOADS = 8
 """So is one that reads more than this and is itself read more than once, as a stencil's time step is."""
 _FREE = ("cast", *ROUNDINGS.values())
-_COSTLY = ("exp", "log", "log1p", "expm1", "sin", "cos", "tan", "pow", "tanh", "erf", "atan2", "mish")
+_COSTLY = ("exp", "log", "log1p", "expm1", "sin", "cos", "tan", "pow", "tanh", "erf", "atan2", "mish", "softplus")
 
 
 def simplify(program: Program, names: Names) -> Program:

@@ -224,7 +224,12 @@ def interface_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, A
 
 def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool) -> nn.Module:
     """The module that the user gets. Tensors that a function captures stay the caller's."""
-    fast = binding.as_module(model) if inplace or not isinstance(model, nn.Module) else copy.deepcopy(model)
+    fast = binding.as_module(model)
+    if fast is model and not inplace:
+        derived = (tensor for tensor in binding.named_tensors(model).values() if not tensor.is_leaf)
+        fast = copy.deepcopy(
+            model, {id(tensor): tensor.detach().clone() for tensor in derived}
+        )  # as weight_norm leaves
     if winner == "torch.compile":
         fast.compile(dynamic=False)
     return accelerate(fast, kernels) if kernels else fast

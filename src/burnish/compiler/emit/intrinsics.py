@@ -106,6 +106,16 @@ def mish(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """max(x, 0) + log(1 + e), where e = exp(-|x|); and log(1 + e) = 2 atanh(s), where s = e / (2 + e) <= 1/3."""
+    e = tl.exp2(tl.abs(x) * -LOG2E)
+    s = e * reciprocal(2 + e)
+    q = s * s
+    series = 2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * (2 / 13)))))
+    return tl.maximum(x, 0.0) + s * (2 + q * series)
+
+
+@triton.jit
 def to_tf32(x: tl.tensor) -> tl.tensor:
     """Round to nearest, because the tensor cores would truncate."""
     bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000

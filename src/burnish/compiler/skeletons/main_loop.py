@@ -62,7 +62,7 @@ class MainLoop:
         self.emitter, self.product, self.tiling = emitter, product, tiling
         self.operands, self.schedule = operands, schedule
         self.dot_dtype = torch.float16 if schedule.scheme == "split" else product.dtype
-        # Small tiles and plain fp32 gain nothing from TMA, and Triton 3.6 has miscompiled such a kernel.
+        # Small tiles and plain fp32 gain nothing from TMA, whose descriptors cost the host time on every launch.
         on_warp_groups = schedule.m >= 64 and schedule.warps >= 4 and (self.dot_dtype != FLOAT or product.tf32)
         self.copies_blocks = schedule.tma and card.has_tma and on_warp_groups
         self.depth = schedule.depth(product.k.extent)
