@@ -31,6 +31,7 @@ MAX_NODES = 200
 """A larger expression is stored."""
 MAX_SHARED_LOADS = 8
 """So is one that reads more than this and is itself read more than once, as a stencil's time step is."""
+MAX_TAPS = 49
 _FREE = ("cast", *ROUNDINGS.values())
 _COSTLY = ("exp", "log", "log1p", "expm1", "sin", "cos", "tan", "pow", "tanh", "erf", "atan2", "mish", "softplus")
 
@@ -110,9 +111,9 @@ def _worth_storing(stage: Stage, uses: list[Stage], frozen: set[Tensor], kept: d
 
 
 def unrolled(stage: Stage, products: Container[Tensor] = ()) -> Stage:
-    """Write out a short reduction, unless a contraction's tile can do it in place."""
+    """Write out a short reduction or a small window, unless a contraction's tile can do it in place."""
     reduce = stage.reduction
-    if not isinstance(reduce, Reduce) or reduce.extent >= MIN_DEPTH:
+    if not isinstance(reduce, Reduce) or (reduce.extent >= MIN_DEPTH and not _is_small_window(stage, reduce)):
         return stage
     read = [load for load in stage.loads if load.tensor in products]
     if (
@@ -125,6 +126,15 @@ def unrolled(stage: Stage, products: Container[Tensor] = ()) -> Stage:
     states = [tuple(rewrite(part, dict(zip(reduce.over, point))) for part in reduce.state) for point in points]
     value = merged(reduce.kind, states)[reduce.part]
     return replace(stage, value=rewrite(stage.value, {}, lambda node: value if isinstance(node, Reduce) else node))
+
+
+def _is_small_window(stage: Stage, reduce: Reduce) -> bool:
+    """Whether the taps slide along the result's own axes, as in pooling or a depthwise convolution. Written out, each
+    tap is a load along those axes, at a constant offset."""
+    over = set(reduce.over)
+    last = (load.indices[-1] for load in stage.loads if load.indices)
+    steps = (scale for index in last if index.axes & over for atom, scale in index.terms if not atom.axes & over)
+    return 0 < min(steps, default=0) <= 2 and reduce.extent <= MAX_TAPS and not as_product(stage)
 
 
 def _recompute_gathered(

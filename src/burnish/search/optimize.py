@@ -41,7 +41,7 @@ def reuse_or_optimize(
     if earlier := stored(key, workshop, budget):
         return earlier.model_copy(update={"from_store": True, "problem": problem.name})
     result, files = optimize(problem, workshop, budget, progress)
-    if key:
+    if key and not any("out of memory" in note for note in result.notes):  # the card may be emptier next time
         others = set(files) - {str(Path(getattr(problem, "path", "")).resolve())}  # its own content is in the key
         workshop.store.save_run(digest(key, workshop.identity), others, result.model_dump_json())
     return result

@@ -41,6 +41,7 @@ class Planner:
     def search(self) -> None:
         self._rewrite()
         self.layout = cut(self.graph, Coverage(self.graph) if self.workshop.generates else lambda node: False)
+        tf32 = self.survey.tf32 if self.workshop.timed else (False, False)  # the reference on a CPU has no TF32
         repeats = collections.Counter(region.graph.digest for region in self.layout.regions)
         proposers: dict[str, tuple[Region, ScheduleProposer]] = {}
         for key, region in {r.graph.digest: r for r in reversed(self.layout.regions) if r.reads}.items():
@@ -50,7 +51,7 @@ class Planner:
             try:
                 proposers[key] = (
                     region,
-                    ScheduleProposer(RegionCompiler(region.graph, self.workshop.card, self.survey.tf32)),
+                    ScheduleProposer(RegionCompiler(region.graph, self.workshop.card, tf32)),
                 )
             except Exception as error:  # a gap in the compiler costs one region, not the run
                 self.notes.append(f"The compiler failed on {region.label}, which stays with PyTorch: {describe(error)}")

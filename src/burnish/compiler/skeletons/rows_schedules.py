@@ -1,5 +1,6 @@
 """Laying a rows group along memory, and the schedules worth trying for it."""
 
+import collections
 import math
 from dataclasses import replace
 
@@ -63,14 +64,27 @@ def arranged(group: RowsGroup) -> RowsGroup:
         if len(strides) > 1 and (missing := missing_pieces(axis, strides)) is not None:
             pieces = [*missing, *sorted(strides, key=lambda piece: -strides[piece])]
             group = group.substituted(assemble([axis], zip(pieces, unflatten(axis.index, [p.extent for p in pieces]))))
-    for load in _bulky(group) if not group.used_columns else ():
-        unit = next((piece for piece, stride in _pieces(load, group.row).items() if stride == 1), None)
-        if unit and min(unit.divisor, unit.extent) >= 4:
-            row, column = Axis("row", group.row.extent // unit.divisor), group.spare_axis(unit.divisor)
-            group = group.substituted({group.row: row.index * unit.divisor + column.index})
-            group.row = row
-            break
+    if not group.used_columns and (length := _transposed_at(group) or _coefficients_change_at(group)):
+        row, column = Axis("row", group.row.extent // length), group.spare_axis(length)
+        group = group.substituted({group.row: row.index * length + column.index})
+        group.row = row
     return group
+
+
+def _transposed_at(group: RowsGroup) -> int | None:
+    """How many elements lie between neighbours in memory, for a load that runs across the others."""
+    units = (piece for load in _bulky(group) for piece, stride in _pieces(load, group.row).items() if stride == 1)
+    return next((unit.divisor for unit in units if min(unit.divisor, unit.extent) >= 4), None)
+
+
+def _coefficients_change_at(group: RowsGroup) -> int | None:
+    """How many elements share one set of many coefficients, such as a channel's filter. As a row, it is loaded once."""
+    runs = collections.Counter(
+        min(piece.divisor for piece in pieces)
+        for load in _accesses(group)
+        if len(pieces := _pieces(load, group.row)) == len(load.offset.terms) > 0
+    )
+    return next((run for run, loads in runs.most_common() if run >= 128 and loads >= 8), None)
 
 
 def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
@@ -88,6 +102,9 @@ def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
     )
     if not collective:
         found = _pointwise(rows, longest.extent, by_row > by_column / 4, by_column > by_row / 4)
+        if len(_accesses(group)) > 16:  # many taps for each element leave registers for few elements
+            sizes = ((512, 4), (1024, 4), (256, 4), (512, 2))
+            found = [RowsSchedule(1, size, warps, math.ceil(longest.extent / size)) for size, warps in sizes] + found
     elif by_row > by_column:
         found = _across_memory(rows, longest.extent, card)
     else:
