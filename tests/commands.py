@@ -42,7 +42,12 @@ def write(path, text):
 
 
 def environment(**extra):
-    return {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | NO_CPP | extra
+    return (
+        {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+        | NO_CPP
+        | {"OMP_NUM_THREADS": "1"}
+        | extra
+    )
 
 
 def command(*args):

@@ -43,6 +43,20 @@ def test_fp32_keeps_its_accuracy_and_its_infinities_on_tensor_cores():
     assert 'input_precision="tf32"' in candidate.modules["region_0"]
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(5, 5, (5, 7), padding=2, groups=5),
+        lambda: nn.MaxPool2d(4, 2, 1),
+        lambda: nn.AvgPool2d(5, 1, 2),
+    ],
+)
+def test_small_windows_are_written_out(layer):
+    subject = Subject(Then(layer(), F.gelu), randn(2, 5, 17, 19))
+    candidate = subject.assert_right(trials=SPECIAL)
+    assert len(launches(candidate)) == 1 and "keep_dims" not in candidate.modules["region_0"].partition("_kernel(")[2]
+
+
 def random_layer(choose):
     rank, transposed, groups = choose([1, 2, 2, 3]), choose([False, False, True]), choose([1, 1, 1, 2])
     stride = [choose([1, 1, 2, 3]) for _ in range(rank)]

@@ -19,6 +19,8 @@ from burnish.problem.tensors import Meta
 
 Mapped = dict[Axis, Index]
 MAX_MEMBERS = 24
+MAX_RESIDENT_LOADS = 16
+"""A stage with more, such as a window that is written out, has no registers to spare for whole rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +209,7 @@ class RowsGroup(Group):
         """Pointwise members have no rows of their own, so they take those of a reduction that reads them."""
         read = next((load for load in stage.loads if load.tensor in self.members), None)
         flat = all(member.reduction is None and member.place.axes <= {self.row} for member in self.members.values())
+        flat &= all(len(member.stage.loads) <= MAX_RESIDENT_LOADS for member in self.members.values())
         if read is None or stage.reduction is None or not flat or self._through(stage, read) is None:
             return None
         in_order = flatten(self.members[read.tensor].place.indices, read.tensor.shape) is self.row.index

@@ -35,7 +35,7 @@ def table(
     """Columns with nothing in them are left out."""
     cells = [list(row) for row in rows]
     shown = [place for place in range(len(headers)) if any(row[place] not in ("", "-") for row in cells)]
-    result = Table(box=style)
+    result = Table(box=style, show_header=any(headers))
     for place in shown:
         result.add_column(headers[place], justify="left" if place < left else "right", overflow="fold")
     for row in cells:

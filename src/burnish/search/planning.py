@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from burnish.compiler.compile import Coverage, RegionCompiler
-from burnish.errors import describe
+from burnish.errors import BurnishError, describe
 from burnish.graph import rewrites, source
 from burnish.graph.floor import work_of
 from burnish.graph.graph import Graph, Node
@@ -70,25 +70,30 @@ class Planner:
     def _rewrite(self) -> None:
         """Keep each rewrite that is accurate and, as PyTorch calls, faster."""
         for name, rule in rewrites.REWRITES.items():
-            changed = (
-                rewrites.apply(self.graph, rule) if self.workshop.timed or rule is not rewrites.channels_last else None
-            )
-            if changed is None or time.monotonic() > self.deadline:
-                self.exhausted |= changed is not None
+            if rule is rewrites.channels_last and not self.workshop.timed:  # only a race can choose a layout
                 continue
-            self.progress(f"trying the rewrite {name}")
-            before, after = source.as_pytorch(self.graph), source.as_pytorch(changed, rewrites=(*self.used, name))
             try:
-                if self.workshop.timed:
-                    old, new = self.judge.race(None, [before, after], 0.1)
-                    if new.seconds > 0.98 * old.seconds:
-                        continue
-                if (verdict := self.judge.check(None, after)).accepted:
-                    self.graph, self.used = self.judge.observe(changed), after.rewrites
-                else:
-                    self.notes.append(f"The rewrite {name} was left out: {verdict.reason}.")
-            except WorkerFailure as failure:
-                self.notes.append(f"The rewrite {name} was left out: {failure}.")
+                if changed := rewrites.apply(self.graph, rule):
+                    self._try_rewrite(name, changed)
+            except BurnishError:
+                raise
+            except Exception as error:
+                self.notes.append(f"The rewrite {name} was left out: {describe(error)}.")
+
+    def _try_rewrite(self, name: str, changed: Graph) -> None:
+        if time.monotonic() > self.deadline:
+            self.exhausted = True
+            return
+        self.progress(f"trying the rewrite {name}")
+        before, after = source.as_pytorch(self.graph), source.as_pytorch(changed, rewrites=(*self.used, name))
+        if self.workshop.timed:
+            old, new = self.judge.race(None, [before, after], 0.1)
+            if new.seconds > 0.98 * old.seconds:
+                return
+        if (verdict := self.judge.check(None, after)).accepted:
+            self.graph, self.used = self.judge.observe(changed), after.rewrites
+        else:
+            self.notes.append(f"The rewrite {name} was left out: {verdict.reason}.")
 
     def _tune(self, proposers: dict[str, tuple[Region, ScheduleProposer]]) -> None:
         workshop, tuners = self.workshop, {}
@@ -116,7 +121,9 @@ class Planner:
                 break
             try:
                 tuner.search(now + 0.9 * (self.deadline - now) * gaps[key] / sum(gaps.values()))
-            except (AssertionError, KeyError, ValueError) as error:
+            except BurnishError:
+                raise
+            except Exception as error:
                 self.notes.append(f"The compiler failed on a schedule for {report.label}: {describe(error)}")
             self.exhausted |= tuner.exhausted
             self.progress(f"{report.label}: checking the leaders")

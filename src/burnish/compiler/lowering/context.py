@@ -114,11 +114,7 @@ class Lowering(TorchDispatchMode):
         self._record(stand_ins, [self.tensor(ref.name) for ref in refs])
         try:
             result = self.__torch_dispatch__(node.overload, (), args, kwargs)
-        except (
-            RuntimeError,
-            TypeError,
-            AssertionError,
-        ) as error:  # from PyTorch's own meta functions and decompositions
+        except Exception as error:  # PyTorch's meta functions and decompositions raise all kinds
             raise Unsupported(describe(error)) from error
         for name, stand_in in zip(node.outputs, result if node.unpacks else [result]):
             if name in needed:

@@ -80,7 +80,9 @@ def packings(node: Node, graph: Graph, tf32: bool) -> list[Packing | None]:
     if x.dtype == FLOAT and depth <= MAX_EXACT_DEPTH and (channels <= FEW_CHANNELS or not tf32):
         found.append(Packing(exact=True))  # with so few channels, cuDNN may not use TF32 even where it is allowed
     pointwise = math.prod(weight.shape[2:]) == 1
-    return [None, *found] if x.numel <= SMALL or pointwise or not found else found
+    if found and x.numel > SMALL and not pointwise:
+        return found
+    return [*found, None] if x.dtype == FLOAT and not tf32 else [None, *found]  # gathered fp32 has no tensor cores
 
 
 @rule("convolution")
@@ -93,7 +95,7 @@ def _convolution(
     outputs = out.shape[1] // groups
     if not transposed:
         layer = Layer(x, spans, groups, outputs, lambda g, o, c, taps: weight[(g * outputs + o, c, *taps)])
-        result = _contraction(lowering, out, layer, lambda g, o: bias and bias[(g * outputs + o,)])
+        result = _contraction(lowering, out, layer, lambda g, o: bias[(g * outputs + o,)] if bias else None)
         return lowering.define(out, lambda at: result[(at[0], at[1] // outputs, at[1] % outputs, *at[2:])])
 
     # Outputs that are equal modulo the stride form a phase, and each phase is a plain convolution with its own taps.
@@ -118,7 +120,7 @@ def _convolution(
         return weight[(group * channels + channel, own, *at)]
 
     layer = Layer(x, phased, groups, outputs * phases, phase_weight)
-    result = _contraction(lowering, out, layer, lambda g, o: bias and bias[(g * outputs + o // phases,)])
+    result = _contraction(lowering, out, layer, lambda g, o: bias[(g * outputs + o // phases,)] if bias else None)
 
     def interleaved(at: At) -> Expr:
         shifted = [index + crop for index, crop in zip(at[2:], crops)]

@@ -5,6 +5,8 @@ A rewrite looks at one node and returns the value that replaces its first output
 
 from dataclasses import replace
 
+import torch
+
 from burnish.graph.graph import Graph, Ref, rename
 from burnish.graph.rewrites.chains import reorder_products
 from burnish.graph.rewrites.editor import Editor, Rewrite
@@ -39,7 +41,7 @@ def apply(graph: Graph, rewrite: Rewrite) -> Graph | None:
         # The caller may go on to `view` a result, so it keeps its layout.
         meta = graph.metas.get(old.name) if isinstance(old, Ref) else None
         editor.added = []
-        keep = rewrite is channels_last and meta is not None and len(meta.shape) > 1 and meta.empty().is_contiguous()
-        outputs.append(editor.add("contiguous.default", new) if keep else new)
+        keep = rewrite is channels_last and meta is not None and len(meta.shape) > 2 and meta.empty().is_contiguous()
+        outputs.append(editor.add("clone.default", new, memory_format=torch.contiguous_format) if keep else new)
         nodes += editor.added
     return replace(editor.graph, nodes=tuple(nodes), outputs=tuple(outputs)).pruned()

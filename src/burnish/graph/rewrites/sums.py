@@ -113,7 +113,7 @@ class _Sums:
         return total and self.add("reshape.default", total, shape)
 
     def _product(self, node: Node, runs: Runs) -> Ref | None:
-        x, weight, bias = (*node.named.values(), None)[:3]
+        (x, weight), bias = node.args[:2], node.named.get("bias")
         ranks = [len(self.editor.meta(value).shape) for value in (x, weight)]
         rows = {dim: run for dim, run in runs.items() if dim != -1}
         if (
