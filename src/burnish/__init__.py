@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from burnish.errors import BurnishError
 
 if TYPE_CHECKING:
-    from burnish.api import FallbackWarning, Options, optimize, result_of
+    from burnish.api import CheckOptions, FallbackWarning, Options, check, optimize, result_of
 
 __version__ = "0.1.0"
-__all__ = ["BurnishError", "FallbackWarning", "Options", "optimize", "result_of"]
+__all__ = ["BurnishError", "CheckOptions", "FallbackWarning", "Options", "check", "optimize", "result_of"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,11 @@
-"""`burnish.optimize`, for a module or a function that is already in memory."""
+"""`burnish.optimize` and `burnish.check`, for a module or a function that is already in memory."""
 
+import atexit
 import dataclasses
 import hashlib
+import os
 import tempfile
+import threading
 import typing
 import weakref
 from collections.abc import Callable, Mapping
@@ -16,19 +19,24 @@ from torch import nn
 from burnish.device.cards import choose_device
 from burnish.errors import BurnishError
 from burnish.graph.capture import NotCapturable, capture
+from burnish.judge.foreign.finding import Finding
 from burnish.package import writer
+from burnish.problem import pickling
 from burnish.problem.candidate import digest
 from burnish.problem.live import LiveProblem
-from burnish.problem.problem import Domain, Instance, Precision, Settings
+from burnish.problem.problem import Domain, Instance, Precision, Settings, blamed_on
+from burnish.problem.submission import Constraints, Submission, read_submission, validated
 from burnish.report.tables import markdown
 from burnish.runtime import binding, module
 from burnish.runtime.module import FallbackWarning
 from burnish.search import budget
+from burnish.search.checking import Checker, Rules
 from burnish.search.optimize import reuse_or_optimize, stored
 from burnish.search.result import Result
 from burnish.search.workshop import Workshop
+from burnish.store.store import default_home
 
-__all__ = ["FallbackWarning", "Options", "optimize", "result_of"]
+__all__ = ["CheckOptions", "FallbackWarning", "Options", "check", "optimize", "result_of"]
 
 _results: weakref.WeakKeyDictionary[nn.Module, Result] = weakref.WeakKeyDictionary()
 
@@ -64,7 +72,7 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
         writer.replaceable_files(folder)
 
     instance = Instance(wrapped, args, kwargs, _settings(wrapped, (args, kwargs), options))
-    name = getattr(model, "__name__", type(model).__name__)
+    name = _name(model)
     with Workshop(instance.settings.device, options.target) as workshop, tempfile.TemporaryDirectory() as scratch:
         problem = LiveProblem(name=name, settings=instance.settings, path=Path(scratch, "problem.pt"))
         key = _content_key(instance)
@@ -81,6 +89,82 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
     return fast
 
 
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(Rules):
+    precision: Precision = "default"
+    domains: Mapping[str, Domain] = field(default_factory=dict)
+    constraints: Mapping[str, Any] | None = None  # what a file would declare as CONSTRAINTS
+
+
+class _Session:
+    """Keeps the last check's workers, so that the next starts at once, and its problem if that is unchanged."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.checker: Checker | None = None
+        self.key: Any = None
+
+    def check(self, name: str, instance: Instance, submission: Submission, rules: Rules) -> Finding:
+        device = instance.settings.device
+        with self.lock:
+            if self.checker is None or self.key != (device, default_home(), os.getpid()):
+                self.close()
+                self.checker, self.key = Checker(device), (device, default_home(), os.getpid())
+                self.folder = tempfile.TemporaryDirectory(prefix="burnish-")
+                atexit.register(self.close)
+            problem = LiveProblem(name=name, settings=instance.settings, path=Path(self.folder.name, "problem.pt"))
+            problem.save(instance)
+            with problem.path.open("rb") as file:
+                problem = dataclasses.replace(problem, content=hashlib.file_digest(file, "sha256").hexdigest())
+            try:
+                return self.checker.check(problem, submission, rules)
+            except KeyboardInterrupt:  # a worker may be in the middle of its answer
+                self.close()
+                raise
+
+    def close(self) -> None:
+        if self.checker is not None and self.key[-1] == os.getpid():
+            self.checker.close()
+            self.folder.cleanup()
+        self.checker = None
+
+
+_session = _Session()
+
+
+def check(
+    reference: Callable[..., Any], candidate: Callable[..., Any] | str | Path, /, *args: Any, **kwargs: Any
+) -> Finding:
+    """Whether `candidate` computes what `reference` does on inputs like these, and how fast. True if it is accepted.
+
+    The candidate is a module, a function, or a path as the command line takes it. Keywords are read as `optimize`
+    reads them, with the fields of `CheckOptions`.
+    """
+    if not callable(reference) or isinstance(reference, type):
+        raise BurnishError(f"check takes a module or a function as the reference, not {reference!r}.")
+    wrapped = binding.as_module(reference)
+    names = {option.name for option in dataclasses.fields(CheckOptions)} - set(binding.parameters_of(wrapped))
+    chosen = {name: kwargs.pop(name) for name in names & kwargs.keys()}
+    options: CheckOptions = dataclasses.replace(kwargs.pop("burnish_options", CheckOptions()), **chosen)
+    instance = Instance(wrapped, args, kwargs, _settings(wrapped, (args, kwargs), options))
+    options.validate(instance.settings.device)
+    if isinstance(candidate, (str, Path)):
+        submission = read_submission(candidate)
+    elif callable(candidate):
+        with blamed_on("Copying the candidate for its own process"):
+            submission = Submission(name=_name(candidate), form="object", payload=pickling.dumps(candidate))
+    else:
+        raise BurnishError(f"A candidate is a module, a function or a path, not {candidate!r}.")
+    if options.constraints is not None:
+        constraints = validated(Constraints, dict(options.constraints), "constraints")
+        submission = dataclasses.replace(submission, constraints=constraints)
+    return _session.check(_name(reference), instance, submission, options)
+
+
+def _name(model: Any) -> str:
+    return getattr(model, "__name__", type(model).__name__)
+
+
 def result_of(fast: nn.Module) -> Result:
     """The times, errors and source behind a module that `optimize` returned."""
     if fast not in _results:
@@ -88,7 +172,7 @@ def result_of(fast: nn.Module) -> Result:
     return _results[fast]
 
 
-def _settings(model: nn.Module, inputs: Any, options: Options) -> Settings:
+def _settings(model: nn.Module, inputs: Any, options: Options | CheckOptions) -> Settings:
     if options.precision not in typing.get_args(Precision):
         raise BurnishError(
             f"Unknown precision {options.precision!r}. Choose from: {', '.join(typing.get_args(Precision))}."

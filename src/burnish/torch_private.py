@@ -91,5 +91,15 @@ def cpp_compiler() -> str | None:
         return None
 
 
+def spin(cycles: int) -> None:
+    """Keep the current stream busy for that many cycles of the GPU's clock."""
+    torch.cuda._sleep(cycles)
+
+
+def scaled_product(left: torch.Tensor, right: torch.Tensor, scales: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    """A product of fp8 matrices on the tensor cores, in bfloat16. `right` is column-major."""
+    return torch._scaled_mm(left, right, *scales, out_dtype=torch.bfloat16)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error)

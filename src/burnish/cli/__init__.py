@@ -5,11 +5,13 @@ import sys
 import typer
 
 from burnish import __version__
-from burnish.cli import bench, doctor, optimize
+from burnish.cli import bench, check, doctor, optimize, profile
 from burnish.errors import BurnishError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(optimize.optimize)
+app.command()(check.check)
+app.command()(profile.profile)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 

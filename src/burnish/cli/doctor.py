@@ -9,12 +9,17 @@ from burnish.cli import shared
 from burnish.errors import BurnishError
 
 
+def _installed(name: str) -> bool:
+    return any(True for _ in importlib.metadata.distributions(name=name))
+
+
 def doctor(as_json: shared.Json = False) -> None:
     """Say what this machine can do."""
     import torch
 
     from burnish import torch_private
     from burnish.device import cards
+    from burnish.judge.foreign import sandbox
     from burnish.report.tables import table
     from burnish.store.store import Store
 
@@ -41,6 +46,8 @@ def doctor(as_json: shared.Json = False) -> None:
         "Generate and tune GPU kernels": f"no: {missing}" if missing else "yes",
         "Write untimed kernels with --target": f"yes: {', '.join(cards.TARGETS)}" if triton else "no: it needs Triton",
         "Optimize for the CPU": "yes" if cpp else "yes, but without torch.compile, which needs a C++ compiler",
+        "Sandbox for foreign code": f"no: {obstacle}" if (obstacle := sandbox.obstacle()) else "yes",
+        "Check .cu files": "yes" if gpus and _installed("cuda-core") else "no: it needs a GPU, and burnish[cuda]",
     }
     if as_json:
         shared.show_json(facts)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 
 from burnish.errors import BurnishError
+from burnish.search import budget
 
 if TYPE_CHECKING:
     from burnish.problem.problem import Settings
@@ -18,6 +19,7 @@ class PrecisionName(StrEnum):
     DEFAULT = "default"
     TF32 = "tf32"
     BF16 = "bf16"
+    FP8 = "fp8"
 
 
 Overrides = Annotated[
@@ -43,6 +45,13 @@ def pairs(option: str, texts: Sequence[str] | None) -> dict[str, str]:
         if "=" not in text:
             raise BurnishError(f"{option} takes NAME=VALUE, not {text!r}.")
     return {name.strip(): value for name, _, value in (text.partition("=") for text in texts or ())}
+
+
+def seconds(option: str, text: str) -> float:
+    try:
+        return budget.seconds(text)
+    except BurnishError as error:
+        raise BurnishError(f"{option} takes a time such as 45s or 5m, not {text!r}.") from error
 
 
 def settings(

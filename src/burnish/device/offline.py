@@ -4,6 +4,7 @@ The candidate runs on meta tensors while every launch only compiles. The binarie
 process that owns the GPU finds them. This changes Triton for the rest of the process, so it belongs in a worker.
 """
 
+import contextlib
 import re
 import subprocess
 import tempfile
@@ -47,6 +48,15 @@ def preload() -> None:
     from triton.runtime.cache import triton_key
 
     triton_key()
+
+
+def preload_driver() -> None:
+    """Triton builds its driver's C module once for each cache folder, and every foreign candidate has its own."""
+    import triton
+    from triton.backends.nvidia.driver import CudaDriver
+
+    with contextlib.suppress(Exception):  # with no C compiler, say: a candidate that needs Triton then tells why
+        triton.runtime.driver.set_active(CudaDriver())
 
 
 def compile_for(

@@ -28,6 +28,7 @@ class Comparison:
     support: float  # roughly how many elements carry the error
     void: bool  # whether zeros would have passed
     detail: str
+    at: tuple[int, ...] = ()  # the element that `detail` names
 
 
 def compare(
@@ -42,19 +43,20 @@ def compare(
 
     With `any_non_finite`, NaN may stand for an infinity, as it does once a sum has been reordered.
     """
-    width, shape = _row_width(got), got.shape
-    flat = [(torch.view_as_real(t) if t.is_complex() else t).reshape(-1) for t in (got, reference, *exact)]
+    real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in (got, reference, *exact)]
+    width, shape, flat = _row_width(got), real[0].shape, [tensor.reshape(-1) for tensor in real]
     step = max(1, _CHUNK // width) * width
     parts = []
     for start in range(0, len(flat[0]), step):
-        ours, theirs, *truths = (_rows(tensor[start : start + step], width) for tensor in flat)
+        ours, theirs, *truths = (_rows(tensor[start : start + step].to(got.device), width) for tensor in flat)
         ignored = None
         if not bool((ours.sum() + theirs.sum() + truths[0].sum()).isfinite()):
             ignored, broken = _non_finite(ours, theirs, truths[0], any_non_finite)
             if broken.any():
                 at = int(broken.flatten().to(torch.uint8).argmax())
                 values = f"{ours.flatten()[at]:.6g} where the reference has {theirs.flatten()[at]:.6g}"
-                return Comparison(math.inf, math.inf, 0.0, 1.0, False, f"{values}, at {_place(start + at, shape)}")
+                place = _place(start + at, shape)
+                return Comparison(math.inf, math.inf, 0.0, 1.0, False, f"{values}, at {place}", tuple(place))
         errors = torch.stack([_norms(ours - truth, ignored) for truth in truths]).amin(0)
         parts.append(torch.stack([errors, _norms(theirs - truths[0], ignored), _norms(truths[0], ignored)]))
     if not parts:
@@ -70,9 +72,8 @@ def compare(
     allowed_rows = PER_ROW * torch.maximum(torch.maximum(reference_error, worst_share * size), typical)
     row_excess = (error / (allowed_rows + 2 * slack * size + underflow * math.sqrt(width))).amax(0)
     row = int(row_excess.argmax())
-    at = row * width + int(
-        (flat[0][row * width :][:width] - flat[2][row * width :][:width]).abs().nan_to_num().argmax()
-    )
+    ours, truth = (flat[side][row * width :][:width].to(got.device, torch.float64) for side in (0, 2))
+    at = row * width + int((ours - truth).abs().nan_to_num().argmax())
     sample = f"at {_place(at, shape)} it has {float(flat[0][at]):.7g} for {float(flat[2][at]):.7g}"
     scale = norm or 1.0
     if total / allowed >= float(row_excess[row]):
@@ -81,7 +82,12 @@ def compare(
         detail = f"one row's error is {float(row_excess[row]):.3g} times what is allowed; {sample}"
     support = (total / float(error[1].max())) ** 2 if total else math.inf
     excess = max(total / allowed, float(row_excess[row]))
-    return Comparison(excess, total / scale, reference_total / scale, support, norm <= allowed, detail)
+    if excess > 1 and (wrong := int((row_excess > 1).sum())) and len(row_excess) > 1:
+        first, last = (int(end) * width for end in (row_excess > 1).nonzero()[[0, -1], 0])
+        span = f"between {_place(first, shape)} and {_place(min(last + width, len(flat[0])) - 1, shape)}"
+        detail += f"; {wrong} of {len(row_excess)} rows are off" + f", {span}" * (wrong < len(row_excess))
+    place = _place(at, shape)
+    return Comparison(excess, total / scale, reference_total / scale, support, norm <= allowed, detail, tuple(place))
 
 
 def passes_when_pooled(draws: Sequence[Comparison]) -> bool:

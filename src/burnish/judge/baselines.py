@@ -4,6 +4,8 @@ from typing import Any
 
 EAGER = "eager"
 COMPILE = "torch.compile"
+FP8 = "eager in fp8"
+"""What sets the allowed error under `--precision fp8`."""
 
 INDUCTOR_OPTIONS: dict[str, dict[str, Any]] = {
     COMPILE: {},

@@ -24,10 +24,20 @@ Runner = Callable[[Mapping[str, torch.Tensor]], Call]
 
 POOLED_DRAWS = 16
 """The most that are drawn when one cannot decide."""
+EXACT_SLACK = 2**-16
+"""On small integers the reference makes no error at all, where a transform such as Winograd's still rounds."""
 
 
 class Wrong(Exception):
     """A result that no rounding explains."""
+
+    def __init__(self, text: str, output: str | None = None, index: Sequence[int] | None = None) -> None:
+        super().__init__(text)
+        self.output, self.index = output, None if index is None else tuple(index)
+
+    def verdict(self, trial: str) -> Verdict:
+        reason = f"on {trial} inputs, {self}"
+        return Verdict(outcome="wrong", reason=reason, trial=trial, output=self.output, index=self.index)
 
 
 @dataclass
@@ -58,6 +68,7 @@ class Case:
         self.input_names = list(graph.inputs) if graph else [f"input {place}" for place in range(len(inputs))]
         self.written = graph.written if graph else set(self.input_names)
         self.domains = domains.infer(graph, self.tensors | dict(zip(self.input_names, inputs)), overrides)
+        self.limits = domains.index_limits(graph) if graph else {}
         self._example: Draw | None = None
 
     def check(
@@ -73,7 +84,7 @@ class Case:
             try:
                 found, basis = self._try(runner, trial, reordered)
             except Wrong as wrong:
-                return Verdict(outcome="wrong", reason=f"on {trial.name} inputs, {wrong}")
+                return wrong.verdict(trial.name)
             first = first or max(found, key=lambda comparison: comparison.error, default=None)
             if not all(comparison.void for comparison in found):
                 passed.append(trial.name)
@@ -110,7 +121,7 @@ class Case:
                 worst = max(history[label], key=lambda comparison: comparison.excess)
                 decided = worst.excess >= accuracy.GROSS or history[label][0].support >= accuracy.NOISY
                 if decided or count == POOLED_DRAWS:
-                    raise Wrong(f"{label}: {worst.detail}")
+                    raise Wrong(f"{label}: {worst.detail}", label, worst.at)
         return [past[0] for past in history.values()], draw.basis
 
     def _draw(self, trial: Trial, count: int) -> Draw:
@@ -118,15 +129,20 @@ class Case:
             return self._example
         seed = 1000 * draws.TRIALS.index(trial) + count
         torch.manual_seed(seed)
-        for_weights = draws.SIGNED if trial.shape else trial
-        tensors = {key: draws.draw(tensor, self.domains[key], for_weights) for key, tensor in self.tensors.items()}
-        inputs = [draws.draw(tensor, self.domains[name], trial) for name, tensor in zip(self.input_names, self.inputs)]
-        draw = Draw(trial, seed, tensors, inputs)
+        draw = Draw(trial, seed, self._weights(trial), self._inputs(trial))
         draw.reference = self._run(self.reference, draw)
         self._consult_oracle(draw)
         if trial.shape is None:
             self._example = draw
         return draw
+
+    def _weights(self, trial: Trial) -> dict[str, torch.Tensor]:
+        chosen = draws.SIGNED if trial.shape and not trial.exact else trial
+        return {key: draws.draw(tensor, self.domains[key], chosen) for key, tensor in self.tensors.items()}
+
+    def _inputs(self, trial: Trial) -> list[torch.Tensor]:
+        named = zip(self.input_names, self.inputs)
+        return [draws.draw(tensor, self.domains[name], trial, self.limits.get(name)) for name, tensor in named]
 
     def _with_own_state(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {**tensors, **{key: draws.duplicate(tensors[key]) for key in self.state}}
@@ -144,8 +160,8 @@ class Case:
             if name in self.written:
                 written[name] = after
             elif before.layout == torch.strided and not bool(((before == after) | (before != before)).all()):
-                raise Wrong(f"it changes the input {name}, which the reference leaves alone")
-        return _labelled(outputs, written)
+                raise Wrong(f"it changes the input {name}, which the reference leaves alone", name)
+        return labelled(outputs, written)
 
     def _values(self, draw: Draw) -> dict[str, Any]:
         assert self.graph is not None
@@ -159,36 +175,43 @@ class Case:
             draw.basis = f"{weaker}: the model cannot be captured"
             return
         pins = oracle.reference_choices(self.graph, self._values(draw)) if oracle.steering_choices(self.graph) else {}
-        try:
-            for pinned in (pins, {}) if pins else ({},):
-                truth = oracle.Oracle(self.graph, pinned)
-                outputs, written = truth.run(self._values(draw))
-                draw.exact.append(_labelled(outputs, {self.graph.state.get(k, k): v for k, v in written.items()}))
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            draw.exact, draw.basis = [], f"{weaker}: fp64 does not fit in memory"
+        for frugal in (False, True):
+            try:
+                for pinned in (pins, {}) if pins else ({},):
+                    truth = oracle.Oracle(self.graph, pinned, frugal=frugal)
+                    draw.exact.append(self._truth(truth, draw))
+                break
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                draw.exact = []
+        else:
+            draw.basis = f"{weaker}: fp64 does not fit in memory"
             return
-        draw.basis = "the graph in fp64" + (
-            f", except {', '.join(sorted(truth.unpromoted))}" if truth.unpromoted else ""
-        )
+        draw.basis = "the graph in fp64" + ", a call at a time" * frugal
+        draw.basis += f", except {', '.join(sorted(truth.unpromoted))}" * bool(truth.unpromoted)
+
+    def _truth(self, truth: oracle.Oracle, draw: Draw) -> dict[str, Any]:
+        outputs, written = truth.run(self._values(draw))
+        return labelled(outputs, {truth.graph.state.get(name, name): value for name, value in written.items()})
 
     def _compare(self, label: str, got: Any, draw: Draw, reordered: bool) -> Comparison:
         reference = draw.reference[label]
         if not isinstance(reference, torch.Tensor):
             if isinstance(got, torch.Tensor) or got != reference:
-                raise Wrong(f"{label} is {got!r}, and the reference's is {reference!r}")
+                raise Wrong(f"{label} is {got!r}, and the reference's is {reference!r}", label)
             return Comparison(0.0, 0.0, 0.0, math.inf, True, "")
-        if not isinstance(got, torch.Tensor) or _kind(got) != _kind(reference):
-            raise Wrong(f"{label} is {_kind(got)}, and the reference's is {_kind(reference)}")
+        if not isinstance(got, torch.Tensor) or kind(got) != kind(reference):
+            raise Wrong(f"{label} is {kind(got)}, and the reference's is {kind(reference)}", label)
         exact = [results[label] for results in draw.exact]
         if reference.layout != torch.strided:
             got, reference, *exact = (tensor.to_dense() for tensor in (got, reference, *exact))
         if not (reference.is_floating_point() or reference.is_complex()):
-            return self._compare_discrete(label, got, reference, exact, draw)
+            return self._compare_discrete(label, got, reference, [truth.to(got.device) for truth in exact], draw)
         lenient = reordered and draw.trial.plants_specials
         if exact:
-            return accuracy.compare(got, reference, exact, any_non_finite=lenient)
+            slack = EXACT_SLACK if draw.trial.exact else accuracy.ROUNDINGS
+            return accuracy.compare(got, reference, exact, slack=slack, any_non_finite=lenient)
         tolerance = 4 * max(torch.finfo(reference.dtype).eps, 2**-12)  # a convolution may use TF32
         return accuracy.compare(got, reference, [reference], slack=tolerance, any_non_finite=lenient)
 
@@ -204,12 +227,12 @@ class Case:
             choice = self._choice_behind(label) if exact else None
             if choice is not None:
                 if not self._only_near_ties(choice, got, exact[-1], draw):
-                    raise Wrong(f"{label}: {count} indices differ, and not all are near-ties; {sample}")
+                    raise Wrong(f"{label}: {count} indices differ, and not all are near-ties; {sample}", label, at)
             else:  # a threshold may fall on either side of a rounding about as often as it does for the reference
                 flips = int((reference != exact[-1]).sum()) if exact else 0
                 rounds = self.graph is None or any(meta.dtype.is_floating_point for meta in self.graph.metas.values())
                 if count > (accuracy.OVERALL * flips + 1e-5 * got.numel()) * rounds:
-                    raise Wrong(f"{label}: {count} values differ; {sample}")
+                    raise Wrong(f"{label}: {count} values differ; {sample}", label, at)
         return Comparison(0.0, 0.0, 0.0, math.inf, not bool(reference.any()), "")
 
     def _choice_behind(self, label: str) -> Node | None:
@@ -244,12 +267,12 @@ class Case:
         return bool(((ours == top) | ((ours - top).abs() <= allowed) | (ours.isnan() & top.isnan())).all())
 
 
-def _labelled(outputs: Sequence[Any], written: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+def labelled(outputs: Sequence[Any], written: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     labelled = {f"output {place}": value for place, value in enumerate(outputs)}
     return labelled | {f"the new value of {name}": tensor for name, tensor in written.items()}
 
 
-def _kind(value: Any) -> str:
+def kind(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return f"a {type(value).__name__}"
     return f"{Meta.dense(tuple(value.shape), value.dtype)} on {value.device}"

@@ -22,6 +22,7 @@ from burnish.judge import baselines, draws, runners, timing
 from burnish.judge.case import Case, Runner
 from burnish.judge.verdict import Timing, Verdict
 from burnish.judge.zygote import clock_stopped
+from burnish.problem import fp8
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Problem, blamed_on, files_read
 from burnish.runtime import binding
@@ -81,7 +82,7 @@ class Court:
         self.state = list(graph.state.values()) if graph else buffers
         keys = [*graph.weights.values(), *self.state] if graph else own
         self.tensors = {key: (self.constants | own)[key] for key in keys}
-        self.compiled: dict[str, Any] = {baselines.EAGER: instance.model}
+        self.compiled: dict[str, Any] = {baselines.EAGER: instance.model, baselines.FP8: fp8.products(instance.model)}
         self.regions: dict[str, Case] = {}
         with self.alone():
             if graph is not None:
@@ -90,7 +91,7 @@ class Court:
                 except Exception as error:
                     graph, obstacle = None, f"the captured graph fails with {describe(error)}"
             overrides = {**problem.settings.domains, **dict.fromkeys(self.constants, "fixed")}
-            eager = self._runner(None, baselines.EAGER)
+            eager = self.runner(None, baselines.FP8 if problem.settings.precision == "fp8" else baselines.EAGER)
             self.whole = Case(graph, eager, self.tensors, self.state, instance.inputs, overrides)  # type: ignore[arg-type]
 
         tf32 = (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)
@@ -149,7 +150,7 @@ class Court:
             self.regions = {inner.digest: case}  # one at a time, for the sake of memory
         return self.regions[inner.digest]
 
-    def _runner(self, scope: Scope | None, contender: Contender) -> Runner:
+    def runner(self, scope: Scope | None, contender: Contender) -> Runner:
         if isinstance(contender, str):
             self.compile_baseline(contender)
             forward = functools.partial(self.instance.call, model=self.compiled[contender])
@@ -186,7 +187,7 @@ class Court:
 
     def check(self, scope: Scope | None, contender: Contender, quick: bool, patience: float) -> Verdict:
         """Every trial that fits in `patience` seconds; or, if `quick`, only the example and then a short timing."""
-        runner = self._runner(scope, contender)
+        runner = self.runner(scope, contender)
         with self.alone():
             case = self._case(scope)
             reordered = isinstance(contender, Candidate) and bool(contender.rewrites)
@@ -197,13 +198,13 @@ class Court:
             return verdict.model_copy(update={"timing": brief})
 
     def race(self, scope: Scope | None, contenders: Sequence[Contender], seconds: float) -> list[Timing]:
-        chosen = [self._runner(scope, contender) for contender in contenders]
+        chosen = [self.runner(scope, contender) for contender in contenders]
         with self.alone():
             calls = [self._case(scope).timed_call(runner) for runner in chosen]
             return timing.race(calls, self.device, seconds, both_ways=scope is None)
 
     def kernel_times(self, scope: Scope | None, contender: Contender) -> dict[str, float]:
-        runner = self._runner(scope, contender)
+        runner = self.runner(scope, contender)
         with self.alone():
             return timing.kernel_times(self._case(scope).timed_call(runner))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from burnish.errors import BurnishError
-from burnish.graph.graph import Graph, Ref
+from burnish.graph.graph import Graph, Node, Ref
 from burnish.problem.problem import Domain
 
 # The arguments, by position, that an operator needs to be above zero.
@@ -29,6 +29,46 @@ def infer(
         raise BurnishError(f"There is no input or weight {name} to give a domain. The nearest: {', '.join(close)}.")
     needs = _needs(graph) if graph else dict.fromkeys(examples, "positive")
     return {name: overrides.get(name) or _domain(example, needs.get(name)) for name, example in examples.items()}
+
+
+def index_limits(graph: Graph) -> dict[str, int]:
+    """For each input that is used only to look things up, the size of the smallest table that it indexes."""
+    readers = graph.readers()
+
+    def limit(name: str) -> int:
+        sizes = [
+            0 if node is None else min(map(limit, node.outputs)) if _passes_indices(node) else _table(graph, node, name)
+            for node in readers.get(name, [])
+        ]
+        return min(sizes, default=0)
+
+    wide = (torch.int32, torch.int64)
+    indices = [name for name in graph.inputs if name in graph.metas and graph.metas[name].dtype in wide]
+    return {name: size for name in indices if (size := limit(name))}
+
+
+def _passes_indices(node: Node) -> bool:
+    widened = node.op == "_to_copy" and node.kwargs.get("dtype") == torch.int64
+    return (node.is_view and not node.target.endswith("view.dtype")) or node.op == "clone" or widened
+
+
+def _table(graph: Graph, node: Node, name: str) -> int:
+    """The size of the dimension that `node` reads at the indices `name`. Zero for any other use."""
+    source = node.args[0] if node.args else None
+    if not isinstance(source, Ref) or source.name == name or source.name not in graph.metas:
+        return 0
+    shape = graph.metas[source.name].shape
+    if node.op == "embedding":
+        return shape[0]
+    if node.op in ("index_select", "gather") and shape:
+        return shape[node.args[1]]
+    if node.op in ("cross_entropy_loss", "nll_loss", "nll_loss_nd"):
+        return shape[min(1, len(shape) - 1)]
+    if node.op == "index":
+        metas = [graph.metas.get(index.name) for index in node.args[1] if index is not None]
+        if all(meta and meta.dtype not in (torch.bool, torch.uint8) for meta in metas):
+            return min(shape[dim] for dim, index in enumerate(node.args[1]) if index == Ref(name))
+    return 0
 
 
 def _needs(graph: Graph) -> dict[str, str]:

@@ -25,6 +25,7 @@ class Trial:
     name: str
     shape: Callable[[torch.Tensor], torch.Tensor] | None  # applied to standard normal inputs; None keeps the example
     plants_specials: bool = False
+    exact: bool = False  # the values are used as they are, unscaled, and for the weights too
 
 
 EXAMPLE = Trial("example", None)
@@ -40,12 +41,19 @@ TRIALS = (
 )
 
 
-def draw(example: torch.Tensor, domain: Domain, trial: Trial) -> torch.Tensor:
-    """New values in the example's layout and at its scale, from PyTorch's global generator."""
+def draw(example: torch.Tensor, domain: Domain, trial: Trial, limit: int | None = None) -> torch.Tensor:
+    """New values in the example's layout and at its scale, from PyTorch's global generator.
+
+    With a `limit`, the example holds indices, and any below it is valid.
+    """
     if trial.shape is None or domain == "fixed" or (domain == "discrete" and example.dim() == 0):
         return example
     if domain == "discrete":  # whole rows change places, which keeps every index in range and every mask row valid
         values = example[torch.randperm(len(example), device=example.device)]
+        if limit:  # values out of range mean something else, such as "ignore", and stay
+            anywhere = torch.randint(limit, example.shape, device=example.device)
+            anywhere.view(-1)[torch.randint(example.numel(), (2,)).to(example.device)] = limit - 1
+            values = torch.where((values >= 0) & (values.long() < limit), anywhere, values)
     else:
         noise = torch.randn(
             example.shape, device=example.device, dtype=torch.promote_types(example.dtype, torch.float32)
@@ -55,7 +63,7 @@ def draw(example: torch.Tensor, domain: Domain, trial: Trial) -> torch.Tensor:
         elif domain == "positive":
             values = noise.mul_(0.5).exp_().mul_(_scale(example))
         else:
-            values = trial.shape(noise).mul_(_scale(example))
+            values = trial.shape(noise).mul_(1 if trial.exact else _scale(example))
     return like(example).copy_(values)
 
 

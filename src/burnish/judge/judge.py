@@ -31,7 +31,8 @@ class Judge:
         self.worker: Worker | None = None
         self.waited = 0.0  # seconds spent queueing for the GPU
 
-    def _ask(self, method: Callable[..., Any], *args: Any, seconds: float) -> Any:
+    def ask(self, function: Callable[..., Any], *args: Any, seconds: float, handles: Sequence[int] = ()) -> Any:
+        """`function(court, *args)` in the worker. For `handles`, see `Worker.call`."""
         if self.worker is None or not self.worker.alive:
             self.worker = self.nursery.spawn()
             try:
@@ -44,33 +45,33 @@ class Judge:
                 self.close()
                 raise
         try:
-            return self._call(court.hear, method, *args, seconds=seconds)
+            return self._call(court.hear, function, *args, seconds=seconds, handles=handles)
         except WorkerFailure as failure:
             if "CUDA" in str(failure) or "AcceleratorError" in str(failure):  # a fault spoils the whole context
                 self.close()
             raise
 
-    def _call(self, function: Callable[..., Any], *args: Any, seconds: float) -> Any:
+    def _call(self, function: Callable[..., Any], *args: Any, seconds: float, handles: Sequence[int] = ()) -> Any:
         assert self.worker is not None
         try:
-            return self.worker.call(function, *args, seconds=seconds)
+            return self.worker.call(function, *args, seconds=seconds, handles=handles)
         finally:
             self.waited, self.worker.waited = self.waited + self.worker.waited, 0.0
 
     def survey(self) -> Survey:
-        return self._ask(Court.survey, seconds=CHECK_SECONDS)
+        return self.ask(Court.survey, seconds=CHECK_SECONDS)
 
     def observe(self, graph: Graph) -> Graph:
         """The graph with the layouts of a real run."""
-        return self._ask(Court.observe, graph, seconds=CHECK_SECONDS)
+        return self.ask(Court.observe, graph, seconds=CHECK_SECONDS)
 
     def ceilings(self) -> Ceilings:
-        return self._ask(Court.ceilings, seconds=CHECK_SECONDS)
+        return self.ask(Court.ceilings, seconds=CHECK_SECONDS)
 
     def compile_baseline(self, name: str, seconds: float) -> Verdict | None:
         """Why the baseline cannot be had, if it cannot."""
         try:
-            self._ask(Court.compile_baseline, name, seconds=seconds)
+            self.ask(Court.compile_baseline, name, seconds=seconds)
         except WorkerFailure as failure:
             return Verdict(outcome=failure.outcome, reason=str(failure))
         return None
@@ -90,16 +91,16 @@ class Judge:
 
     def _verdict(self, *args: Any, seconds: float) -> Verdict:
         try:
-            return self._ask(Court.check, *args, seconds=seconds)
+            return self.ask(Court.check, *args, seconds=seconds)
         except WorkerFailure as failure:
             return Verdict(outcome=failure.outcome, reason=str(failure))
 
     def race(self, scope: Scope | None, contenders: Sequence[Contender], seconds: float) -> list[Timing]:
         """Time contenders that have already run, interleaved, for about `seconds`."""
-        return self._ask(Court.race, scope, contenders, seconds, seconds=CHECK_SECONDS)
+        return self.ask(Court.race, scope, contenders, seconds, seconds=CHECK_SECONDS)
 
     def kernel_times(self, scope: Scope | None, contender: Contender) -> dict[str, float]:
-        return self._ask(Court.kernel_times, scope, contender, seconds=CHECK_SECONDS)
+        return self.ask(Court.kernel_times, scope, contender, seconds=CHECK_SECONDS)
 
     def close(self) -> None:
         if self.worker is not None:

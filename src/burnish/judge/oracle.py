@@ -82,15 +82,36 @@ class Oracle:
     pins: Mapping[str, torch.Tensor] = field(default_factory=dict)
     watch: Watcher | None = None
     unpromoted: set[str] = field(default_factory=set)  # operators that turned out to have no fp64 form
+    frugal: bool = False  # values wait in the host's memory, and the device holds only one call's at a time
 
     def run(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
         """The outputs, and the final value of each tensor that is written to. `values` stay as they are.
 
         Each call's arguments are promoted only for that call, so the weights never exist in fp64 all at once.
         """
-        written = {name: promote(values[name]).clone() for name in self.graph.written if name in values}
+        kept = {name: values[name] for name in self.graph.written if name in values}
+        written = {name: promote(value.cpu() if self.frugal else value).clone() for name, value in kept.items()}
         with _default_dtype(torch.float64):
-            return list(execute(self.graph, {**values, **written}, self._step)), written
+            step = self._frugal_step if self.frugal else self._step
+            return list(execute(self.graph, {**values, **written}, step)), written
+
+    def _frugal_step(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that does not fit on the device even by itself runs on the CPU."""
+
+        def moved(tree: Any, device: str) -> Any:
+            return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+
+        if node.is_view:
+            return self._step(node, args, kwargs)
+        meta = self.graph.metas.get(node.outputs[0]) if node.outputs else None
+        if meta and not node.writes:
+            try:
+                return moved(self._step(node, *moved((args, kwargs), meta.device)), "cpu")
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or node.is_random:  # the CPU would draw other numbers
+                    raise
+        on_host = {"device": torch.device("cpu")} if "device" in kwargs else {}
+        return self._step(node, *moved((args, kwargs | on_host), "cpu"))
 
     def _step(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node.op == "native_dropout" and node.is_random:

@@ -34,29 +34,34 @@ def of_model(instance: Instance, state: Sequence[str], forward: Callable[[list[t
     """`forward` uses the model's own tensors, so for each call they are pointed at the given values."""
     own = binding.named_tensors(instance.model)
 
-    def runner(tensors: Mapping[str, torch.Tensor]) -> Call:
-        swaps = [
-            (own[key], new) for key, new in tensors.items() if key in own and new.data_ptr() != own[key].data_ptr()
-        ]
+    def call(inputs: list[torch.Tensor]) -> Sequence[Any]:
+        try:
+            return pytree.tree_leaves(forward(inputs))
+        finally:
+            for key in state:
+                undo_reassignment(instance.model, key, own[key])
 
-        def call(inputs: list[torch.Tensor]) -> Sequence[Any]:
-            before = [tensor.data for tensor, _ in swaps]
-            for tensor, new in swaps:
-                tensor.data = new
-            try:
-                return pytree.tree_leaves(forward(inputs))
-            finally:
-                for key in state:
-                    _undo_reassignment(instance.model, key, own[key])
-                for (tensor, _), old in zip(swaps, before):
-                    tensor.data = old
-
-        return call
-
-    return runner
+    return lambda tensors: swapped(own, tensors, call)
 
 
-def _undo_reassignment(model: torch.nn.Module, key: str, tensor: torch.Tensor) -> None:
+def swapped(own: Mapping[str, torch.Tensor], tensors: Mapping[str, torch.Tensor], inner: Call) -> Call:
+    """`inner`, during which each of `own` holds the values of its namesake in `tensors`."""
+    swaps = [(own[key], new) for key, new in tensors.items() if key in own and new.data_ptr() != own[key].data_ptr()]
+
+    def call(inputs: list[torch.Tensor]) -> Sequence[Any]:
+        before = [tensor.data for tensor, _ in swaps]
+        for tensor, new in swaps:
+            tensor.data = new
+        try:
+            return inner(inputs)
+        finally:
+            for (tensor, _), old in zip(swaps, before):
+                tensor.data = old
+
+    return call if swaps else inner
+
+
+def undo_reassignment(model: torch.nn.Module, key: str, tensor: torch.Tensor) -> None:
     """`self.count = self.count + 1` is a write to the buffer, as far as anyone can tell afterwards."""
     path, _, name = key.rpartition(".")
     owner = model.get_submodule(path)

@@ -19,7 +19,7 @@ def race(calls: Sequence[Work], device: str, seconds: float, both_ways: bool) ->
     if device == "cpu":
         return [Timing(plain=median) for median in _medians(calls, _on_cpu, seconds)]
     peaks = [_peak_bytes(call) for call in calls]
-    graphs = [_captured(call) for call in calls]
+    graphs = [captured(call) for call in calls]
     entries: dict[tuple[int, str], Work] = {}
     for place, (call, graph) in enumerate(zip(calls, graphs)):
         if graph is not None:
@@ -48,7 +48,7 @@ def _medians(calls: Sequence[Work], clock: Callable[[Sequence[Work]], list[float
 
 
 @functools.cache
-def _eviction_buffer(device: str) -> torch.Tensor:
+def eviction_buffer(device: str) -> torch.Tensor:
     size = 64 * 2**20 if device == "cpu" else max(4 * torch.cuda.get_device_properties().L2_cache_size, 2**27)
     return torch.empty(size // 4, dtype=torch.int32, device=device)
 
@@ -56,7 +56,7 @@ def _eviction_buffer(device: str) -> torch.Tensor:
 def _on_cpu(calls: Sequence[Work]) -> list[float]:
     samples = []
     for call in calls:
-        _eviction_buffer("cpu").zero_()
+        eviction_buffer("cpu").zero_()
         start = time.perf_counter()
         call()
         samples.append(time.perf_counter() - start)
@@ -66,7 +66,7 @@ def _on_cpu(calls: Sequence[Work]) -> list[float]:
 def _on_gpu(calls: Sequence[Work]) -> list[float]:
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in calls]
     for call, (start, end) in zip(calls, events):
-        _eviction_buffer("cuda").zero_()
+        eviction_buffer("cuda").zero_()
         start.record()
         call()
         end.record()
@@ -87,7 +87,7 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def _captured(call: Work) -> torch.cuda.CUDAGraph | None:
+def captured(call: Work) -> torch.cuda.CUDAGraph | None:
     """None for a call that waits for the GPU, which no graph can hold."""
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -115,7 +115,7 @@ def kernel_times(call: Work) -> dict[str, float]:
     call()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(repeats):
-            _eviction_buffer("cuda").bitwise_not_()
+            eviction_buffer("cuda").bitwise_not_()
             call()
         torch.cuda.synchronize()
     events = [event for event in profile.key_averages() if "bitwise_not" not in event.key]

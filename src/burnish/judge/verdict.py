@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Outcome = Literal["accepted", "wrong", "unverifiable", "failed", "crashed", "timed out", "pruned"]
+Outcome = Literal["accepted", "wrong", "unverifiable", "failed", "crashed", "timed out", "pruned", "refused"]
 
 
 class Timing(BaseModel):
@@ -31,6 +31,9 @@ class Verdict(BaseModel):
     basis: str = ""  # what stood for the truth
     trials: tuple[str, ...] = ()  # those that it passed, and that zeros would not have
     timing: Timing | None = None
+    trial: str | None = None  # the one that it failed
+    output: str | None = None  # the result that was wrong there
+    index: tuple[int, ...] | None = None  # an element of it that shows the fault
 
     @property
     def accepted(self) -> bool:

@@ -12,7 +12,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, Literal, Self, TypeVar
@@ -28,7 +29,7 @@ class WorkerFailure(Exception):
         self.outcome = outcome
 
 
-def _last_words(log: IO[bytes]) -> str:
+def last_words(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - 20000))
     lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
     return ([line for line in lines if "Fatal" in line] or lines or ["it left no message"])[-1].strip()[:300]
@@ -43,11 +44,16 @@ class Worker:
     def alive(self) -> bool:
         return not self.connection.closed
 
-    def call(self, function: Callable[..., T], *args: Any, seconds: float) -> T:
-        """`function(*args)` in the worker, which is killed if it takes longer than `seconds`."""
+    def call(self, function: Callable[..., T], *args: Any, seconds: float, handles: Sequence[int] = ()) -> T:
+        """`function(*args)` in the worker, which is killed if it takes longer than `seconds`.
+
+        The function must take each of `handles`, which are file descriptors, with `zygote.receive_handle`.
+        """
         deadline = time.monotonic() + seconds
         try:
             self.connection.send((function, args))
+            for handle in handles:
+                reduction.send_handle(self.connection, handle, self.pid)
             while self.connection.poll(max(0.0, deadline - time.monotonic())):
                 kind, value = self.connection.recv()
                 if kind == "result":
@@ -62,7 +68,7 @@ class Worker:
                 deadline += time.monotonic() - stopped
             failure = WorkerFailure("timed out", f"it was still running after {seconds:.0f} s")
         except (EOFError, OSError):
-            failure = WorkerFailure("crashed", f"its process died: {_last_words(self.log)}")
+            failure = WorkerFailure("crashed", f"its process died: {last_words(self.log)}")
         self.close()
         raise failure
 
@@ -78,11 +84,16 @@ class Worker:
 class Nursery:
     """Forks workers. Triton cannot both interpret and compile in one process, so each mode has its own."""
 
-    def __init__(self, mode: Literal["runs", "compiles", "interprets"] = "compiles") -> None:
+    def __init__(
+        self,
+        mode: Literal["runs", "compiles", "interprets", "launches"] = "compiles",
+        only: Mapping[str, str] | None = None,
+    ) -> None:
+        """`only` replaces the environment. "launches" is "compiles" with Triton's GPU driver loaded beforehand."""
         self.control, theirs = socket.socketpair()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.lock = threading.Lock()
-        environment = os.environ | {
+        environment = dict(os.environ if only is None else only) | {
             "TRITON_INTERPRET": "1" if mode == "interprets" else "0",
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the other check starts CUDA, which does not survive a fork
             "TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1"),
@@ -110,7 +121,7 @@ class Nursery:
             except OSError:
                 pid = 0
         if not pid:
-            raise BurnishError(f"Burnish's worker processes could not start: {_last_words(self.log)}")
+            raise BurnishError(f"Burnish's worker processes could not start: {last_words(self.log)}")
         return Worker(self, pid, Connection(ours.detach()), log)
 
     def forget(self, pid: int) -> None:

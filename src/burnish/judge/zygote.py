@@ -12,6 +12,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Iterator
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
 
 from burnish.errors import BurnishError, describe
@@ -29,6 +30,17 @@ def clock_stopped() -> Iterator[None]:
     finally:
         if _parent is not None:
             _parent.send(("start clock", None))
+
+
+def receive_handle() -> int:
+    assert _parent is not None
+    return reduction.recv_handle(_parent)
+
+
+def take_connection() -> socket.socket:
+    """For a worker that will speak a protocol of its own, and never return."""
+    assert _parent is not None
+    return socket.socket(fileno=_parent.fileno())
 
 
 def _serve(connection: Connection) -> None:
@@ -71,14 +83,16 @@ def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     from burnish import torch_private
     from burnish.device import cards, offline
-    from burnish.judge import court  # noqa: F401
+    from burnish.judge.foreign import cell, examiner  # noqa: F401
     from burnish.runtime import interpreter
 
     torch_private.preload()
     if os.environ.get("TRITON_INTERPRET") == "1":
         interpreter.repair()
-    elif sys.argv[2] == "compiles" and cards.has_triton():
+    elif sys.argv[2] in ("compiles", "launches") and cards.has_triton():
         offline.preload()
+        if sys.argv[2] == "launches":
+            offline.preload_driver()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     children = set()
     with contextlib.suppress(ConnectionError):

@@ -9,6 +9,7 @@ from pathlib import Path
 import cloudpickle
 import torch
 
+from burnish.problem import pickling
 from burnish.problem.problem import Instance, Problem, blamed_on
 
 
@@ -17,6 +18,7 @@ class LiveProblem(Problem):
     """The caller's model and inputs, saved to a file that only this run's own workers read."""
 
     path: Path
+    content: str = ""  # a digest of that file, where one path serves several problems in turn
     search_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
 
     def save(self, instance: Instance) -> None:
@@ -27,7 +29,7 @@ class LiveProblem(Problem):
             cloudpickle.register_pickle_by_value(home)
         try:
             with blamed_on(f"{self.name}: copying the model for a worker process"):
-                torch.save((instance.model, instance.args, instance.kwargs), self.path, pickle_module=cloudpickle)
+                torch.save((instance.model, instance.args, instance.kwargs), self.path, pickle_module=pickling)
         finally:
             for home in loose:
                 cloudpickle.unregister_pickle_by_value(home)

@@ -17,7 +17,7 @@ from burnish.problem.tensors import Meta
 from burnish.runtime import binding
 from burnish.torch_private import is_out_of_memory, pytree
 
-Precision = Literal["default", "tf32", "bf16"]
+Precision = Literal["default", "tf32", "bf16", "fp8"]
 Domain = Literal["real", "positive", "unit", "discrete", "fixed"]
 """What values a tensor may take: any; above zero; in (0, 1); the example's, reordered; only the example's."""
 
@@ -34,6 +34,23 @@ class Settings:
     tf32_convolutions: bool = True  # PyTorch's default
     domains: Mapping[str, Domain] = field(default_factory=dict)
 
+    def apply(self) -> None:
+        """Set this process's seed and precision flags."""
+        torch.manual_seed(0)
+        torch.backends.cuda.matmul.allow_tf32 = self.precision != "default"
+        torch.backends.cudnn.allow_tf32 = self.tf32_convolutions
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach().to(self.device, self.dtype if tensor.is_floating_point() else None)
+        return tensor.contiguous() if tensor.layout == torch.strided and Meta.of(tensor).overlaps else tensor
+
+    def place_model(self, model: nn.Module) -> None:
+        for tensor in binding.named_tensors(model).values():
+            tensor.data = self.place(tensor)
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+
 
 @dataclass
 class Instance:
@@ -44,6 +61,7 @@ class Instance:
     kwargs: dict[str, Any]
     settings: Settings
     file: str | None = None  # the one that defines it
+    init: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # what the model was constructed with
 
     @property
     def inputs(self) -> list[torch.Tensor]:
@@ -60,7 +78,7 @@ class Instance:
         """Run the model, or a stand-in for it, at the problem's precision. Results keep the model's own dtype."""
         args, kwargs = self.arguments(inputs)
         model = self.model if model is None else model
-        if self.settings.precision != "bf16":
+        if self.settings.precision not in ("bf16", "fp8"):
             return model(*args, **kwargs)
         with torch.autocast(torch.device(self.settings.device).type, torch.bfloat16, cache_enabled=False):
             result = model(*args, **kwargs)
@@ -83,23 +101,12 @@ class Problem(abc.ABC):
     def load(self) -> Instance:
         """The model and inputs on the chosen device, in the chosen dtype and mode."""
         settings = self.settings
-        torch.manual_seed(0)
-        torch.backends.cuda.matmul.allow_tf32 = settings.precision != "default"
-        torch.backends.cudnn.allow_tf32 = settings.tf32_convolutions
+        settings.apply()
         instance = self.read()
-
-        def place(tensor: torch.Tensor) -> torch.Tensor:
-            dtype = settings.dtype if tensor.is_floating_point() else None
-            tensor = tensor.detach().to(settings.device, dtype)
-            return tensor.contiguous() if tensor.layout == torch.strided and Meta.of(tensor).overlaps else tensor
-
         with blamed_on(f"{self.name}: moving the model to {settings.device}"):
-            for tensor in binding.named_tensors(instance.model).values():
-                tensor.data = place(tensor)
-            for module in instance.model.modules():
-                if isinstance(module, nn.RNNBase):
-                    module.flatten_parameters()
-            instance.args, instance.kwargs = pytree.tree_map_only(torch.Tensor, place, (instance.args, instance.kwargs))
+            settings.place_model(instance.model)
+            call = (instance.args, instance.kwargs)
+            instance.args, instance.kwargs = pytree.tree_map_only(torch.Tensor, settings.place, call)
         if settings.eval:
             instance.model.eval()
         return instance

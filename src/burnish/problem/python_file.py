@@ -55,14 +55,14 @@ class FileProblem(Problem):
                 raise BurnishError(f"{self.path} defines no {name}. A problem file defines Model and get_inputs().")
         try:
             with torch.device(self.settings.device):  # far quicker for large weights
-                model, inputs = self._build(module)
+                model, init, inputs = self._build(module)
         except BurnishError:
             if self.settings.device == "cpu":
                 raise
-            model, inputs = self._build(module)  # code that needs its tensors on the CPU, for NumPy say
-        return Instance(model, *_as_call(inputs), self.settings, file)
+            model, init, inputs = self._build(module)  # code that needs its tensors on the CPU, for NumPy say
+        return Instance(model, *_as_call(inputs), self.settings, file, init)
 
-    def _build(self, module: Any) -> tuple[nn.Module, Any]:
+    def _build(self, module: Any) -> tuple[nn.Module, Any, Any]:
         with blamed_on(f"{self.path}: building Model", module.__file__):
             args, kwargs = _as_call(getattr(module, "get_init_inputs", tuple)())
             model = module.Model(*args, **kwargs)
@@ -72,7 +72,7 @@ class FileProblem(Problem):
             inputs = module.get_inputs()
         if inputs is None:
             raise BurnishError(f"{self.path}: get_inputs() returned nothing. It should return a list of inputs.")
-        return model, inputs
+        return model, (args, kwargs), inputs
 
 
 def problem_files(path: Path) -> list[tuple[str, Path]]:

@@ -1,0 +1,377 @@
+"""One foreign candidate from start to verdict, in the trusted worker that holds the reference."""
+
+import copy
+import functools
+import random
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from burnish.errors import BurnishError
+from burnish.graph.capture import NotCapturable, capture
+from burnish.judge import draws, runners, zygote
+from burnish.judge.case import Runner, Wrong
+from burnish.judge.court import Court
+from burnish.judge.draws import Trial
+from burnish.judge.foreign import sensitivity, shapes, strict
+from burnish.judge.foreign.finding import Finding
+from burnish.judge.foreign.protocol import Brief
+from burnish.judge.foreign.race import CANDIDATE, Race
+from burnish.judge.foreign.remote import Limits, Link, Remote, Stopped
+from burnish.judge.foreign.strict import GradientCase, Seeds, StrictCase, Unfit
+from burnish.judge.verdict import Verdict
+from burnish.problem import fp8, pickling
+from burnish.problem.problem import Domain, Instance, blamed_on
+from burnish.problem.submission import Submission
+from burnish.problem.tensors import Meta
+from burnish.runtime import binding
+from burnish.torch_private import pytree
+
+_REPEATS = 4
+_UNDER_THE_FLOOR = 0.8
+"""The floor rests on a copy's bandwidth, which a kernel that only reads can exceed a little."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What is asked of one check."""
+
+    seed: int
+    limits: Limits
+    baselines: tuple[str, ...]  # none for no timing
+    race_seconds: float
+    floor: float | None
+    train: bool
+    held_out: bool
+    require_kernel: bool
+
+
+@dataclass
+class _Docket:
+    """What is found out once for a problem."""
+
+    sensitivity: sensitivity.Sensitivity
+    axes: list[shapes.Axis] | None = None
+
+
+_dockets: weakref.WeakKeyDictionary[Court, _Docket] = weakref.WeakKeyDictionary()
+
+
+def examine(court: Court, submission: Submission, terms: Terms, pid: int) -> Finding:
+    """`pid` is the cell's, whose channel follows this request."""
+    link = Link(zygote.receive_handle(), pid, terms.limits)
+    with link.channel:
+        return _Examination(court, submission, terms, link).finding()
+
+
+def brief_for(instance: Instance, submission: Submission, names: list[str], tensors: Any, state: list[str]) -> Brief:
+    call = pytree.tree_map_only(torch.Tensor, lambda _: torch.empty(0), (instance.args, instance.kwargs))
+    init = instance.model if submission.form == "package" else instance.init
+    with blamed_on("Copying the problem's arguments for the candidate's process"):
+        pickled = pickling.dumps(call), None if init is None else pickling.dumps(init)
+    metas = {key: Meta.of(tensor) for key, tensor in tensors.items()}
+    training = {path: module.training for path, module in instance.model.named_modules()}
+    return Brief(submission, instance.settings, *pickled, names, metas, state, training)
+
+
+class _Rejected(Exception):
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+class _Examination:
+    def __init__(self, court: Court, submission: Submission, terms: Terms, link: Link) -> None:
+        self.court, self.submission, self.terms, self.link = court, submission, terms, link
+        self.constraints, self.seeds = submission.constraints, Seeds(terms.seed)
+        self.domains: dict[str, Domain] = dict(court.whole.domains)
+        self.notes: list[str] = []
+        self.facts: dict[str, Any] = {}
+        self.stage = ""  # what the candidate is being tried on
+
+    def finding(self) -> Finding:
+        try:
+            verdict = self._hear()
+        except _Rejected as rejected:
+            verdict, self.facts = rejected.verdict, {}
+        except Wrong as wrong:
+            verdict, self.facts = wrong.verdict(self.stage or "example"), {}
+        except Stopped as stopped:
+            reason = f"on {self.stage} inputs, " * bool(self.stage) + str(stopped)
+            verdict, self.facts = Verdict(outcome=stopped.outcome, reason=reason, trial=self.stage or None), {}
+        return Finding(**dict(verdict) | self.facts, notes=tuple(dict.fromkeys(self.notes)))
+
+    def _hear(self) -> Verdict:
+        court, whole = self.court, self.court.whole
+        if isinstance(self.constraints.sizes, dict):
+            shapes.declared(self.constraints.sizes, self._names(), whole.inputs)
+        with court.alone():
+            found = self._docket().sensitivity
+        self.notes += found.remarks
+        self._admit()
+        with court.alone():
+            case = self._case(court.instance, whole.graph)
+            remote = self._remote(case)
+            trials = [t for t in strict.TRIALS if not (t.plants_specials and self.constraints.finite)]
+            verdict = self._pass(case, remote, trials)
+            self._repeat(case, remote)
+            if found.constant or not verdict.accepted:
+                why = "the problem's output is constant" if found.constant else verdict.reason
+                return Verdict(outcome="unverifiable", reason=f"{why}, so passing shows nothing", basis=verdict.basis)
+            if self.terms.train:
+                case = self._differentiated(case)
+                remote = self._remote(case)
+                self._pass(case, remote, [t for t in trials if not (t.plants_specials or t.exact)])
+                verdict = verdict.model_copy(update={"trials": (*verdict.trials, "gradients")})
+            self._measure(case, remote)
+            del case, remote
+            if self.terms.held_out:
+                self.facts["held_out"] = (*self._other_sizes(), *self._other_strides())
+        return verdict
+
+    def _names(self) -> list[str]:
+        instance = self.court.instance
+        if self.court.whole.graph is not None:
+            return self.court.whole.input_names
+        named = binding.by_name(binding.positional_names(instance.model), instance.args, instance.kwargs)
+        return [name for name, value in named.items() for _ in binding.tensors_in(value)]
+
+    def _docket(self) -> _Docket:
+        if self.court not in _dockets:
+            case = self._case(self.court.instance, self.court.whole.graph, Seeds(0))
+            floats = [out for out in case.outputs if isinstance(out, torch.Tensor) and out.numel()]
+            if all(result is None for result in case.draw(draws.EXAMPLE).reference.values()):
+                raise BurnishError("The problem is invalid: its model returns nothing and writes to nothing.")
+            if floats and all(out.layout == torch.strided and bool(out.isnan().all()) for out in floats):
+                raise BurnishError("The problem is invalid: on its own example inputs, its output is all NaN.")
+            _dockets[self.court] = _Docket(sensitivity.examine(case))
+        return _dockets[self.court]
+
+    def _admit(self) -> None:
+        """Import the candidate, and settle which weights it can be given other values for."""
+        court = self.court
+        brief = brief_for(court.instance, self.submission, self._names(), court.tensors, court.state)
+        unmatched = [key for key in self.link.ask("admit", brief).unmatched if key in court.tensors]
+        parameters = {key for key, _ in court.instance.model.named_parameters(remove_duplicate=False)}
+        needed = [
+            k for k in unmatched if k in parameters or k in court.state or k.endswith(("running_mean", "running_var"))
+        ]
+        if needed:
+            listed = ", ".join(f"{key} {brief.tensors[key]}" for key in needed[:6]) + ", …" * (len(needed) > 6)
+            raise Stopped("failed", f"it has no parameter or buffer to take the reference's {listed}")
+        if held := [key for key in unmatched if key not in court.constants]:
+            self.notes.append(f"It does not take {', '.join(held)}, which therefore kept the example's values.")
+        for key, tensor in court.tensors.items():
+            # A mask that is a buffer, such as a causal one, is part of the model's structure.
+            mask = tensor.dtype == torch.bool or (tensor.is_floating_point() and tensor.dtype.itemsize > 1)
+            if key in unmatched or (mask and self.domains[key] == "discrete" and key not in parameters):
+                self.domains[key] = "fixed"
+
+    def _case(self, instance: Instance, graph: Any, seeds: Seeds | None = None) -> StrictCase:
+        court = self.court
+        model = fp8.products(instance.model) if instance.settings.precision == "fp8" else instance.model
+        reference = runners.of_model(instance, court.state, functools.partial(instance.call, model=model))
+        return StrictCase(
+            graph, reference, court.tensors, court.state, instance.inputs, self.domains, seeds or self.seeds
+        )
+
+    def _differentiated(self, case: StrictCase) -> GradientCase:
+        try:
+            with blamed_on("Differentiating the reference for --train"):
+                differentiated = GradientCase(case, self.court.instance.model)
+                differentiated.draw(draws.EXAMPLE)
+        except Unfit as unfit:
+            raise BurnishError(f"--train does not apply to this problem: {unfit}.") from unfit
+        differentiated.by_distribution = case.by_distribution
+        return differentiated
+
+    def _remote(self, case: StrictCase) -> Remote:
+        return Remote(self.link, self.court.device, case.tensors, case.state, case.inputs, case.outputs, case.wanted)
+
+    def _pass(self, case: StrictCase, remote: Remote, trials: Sequence[Trial], where: str = "") -> Verdict:
+        verdicts = []
+        for trial in trials:
+            self.stage = f"{trial.name} ({where})" if where else trial.name
+            verdicts.append(verdict := case.check(remote, [trial], reordered=True))
+            if not verdict.accepted:
+                raise _Rejected(self._explained(verdict, case, remote, trial, where))
+        self.notes += [f"The {name} trial was left out, because {why}." for name, why in case.skipped.items()]
+        passed = tuple(name for verdict in verdicts for name in verdict.trials)
+        if not passed:
+            return Verdict(outcome="unverifiable", reason="zeros would pass every trial", basis=verdicts[0].basis)
+        errors = dict.fromkeys(("error", "reference_error")) if case.by_distribution else {}
+        return verdicts[0].model_copy(update={"trials": passed, "basis": verdicts[-1].basis} | errors)
+
+    def _explained(self, verdict: Verdict, case: StrictCase, remote: Remote, trial: Trial, where: str) -> Verdict:
+        """With gradients named, and the likely remedy where the kind of trial suggests one."""
+        reason, output = verdict.reason.replace(f"on {trial.name} inputs", f"on {self.stage} inputs", 1), verdict.output
+        if isinstance(case, GradientCase) and output in case.labels:
+            reason, output = reason.replace(output, case.labels[output], 1), case.labels[output]
+        if trial.plants_specials:
+            self.notes.append('If it need not handle NaN and infinity, declare CONSTRAINTS = {"finite": True}.')
+        elif trial is draws.SIGNED and case.tensors and not where and self._passes(case, remote):
+            self.notes.append(
+                "It passes with the example's weights, and fails with others. It may omit a weight whose default is 0 "
+                "or 1, or keep something derived from the weights; that belongs in a prepare() method."
+            )
+        elif ": nan where" in reason:
+            self.notes.append("A NaN may be memory that it never wrote, or read out of bounds: the judge poisons both.")
+        return verdict.model_copy(update={"reason": reason, "output": output, "trial": self.stage})
+
+    def _passes(self, case: StrictCase, remote: Remote) -> bool:
+        try:
+            return case.check(remote, [strict.REPEATED], reordered=True).accepted
+        except Stopped:
+            return False
+
+    def _repeat(self, case: StrictCase, remote: Remote) -> None:
+        """Several calls with no new weights between them, which a race or a cached result does not survive."""
+        self.stage = strict.REPEATED.name
+        for _ in range(_REPEATS):
+            draw = case.fresh()
+            case.confirm(case.run(remote, draw), draw)
+
+    def _measure(self, case: StrictCase, remote: Remote) -> None:
+        terms, device, interpreted = self.terms, self.court.device, remote.reply.interpreted
+        self.stage = "timed"
+        if interpreted and terms.baselines:
+            self.notes.append("Its Triton kernels ran in the interpreter, so it is untimed.")
+        elif terms.baselines:
+            rivals: dict[str, Runner] = {name: self.court.runner(None, name) for name in terms.baselines}
+            if isinstance(case, GradientCase):
+                rivals = {name: case.differentiated(runner) for name, runner in rivals.items()}
+            floor = None if terms.train else terms.floor
+            standings = Race(case, remote, rivals, device).run(terms.race_seconds)
+            if floor and standings.timings[CANDIDATE].seconds < _UNDER_THE_FLOOR * floor:
+                self._pass(case, remote, [draws.SIGNED, draws.TRIALS[-2]])
+                self.stage = "timed"
+                standings = Race(case, remote, rivals, device).run(terms.race_seconds)
+                self.notes.append(
+                    "Its time was under the floor, so it was checked and timed again on new values. It passed: "
+                    "algebra or a mask can save work that the floor counts."
+                )
+            self.notes += standings.notes
+            timing = standings.timings.pop(CANDIDATE)
+            self.facts |= {"timing": timing, "baselines": standings.timings, "megahertz": standings.megahertz}
+            self.facts["floor"] = floor
+        if device != "cpu" and (terms.baselines or terms.require_kernel):
+            self.facts["kernels"] = kernels = self.link.ask("trace").kernels
+            unused = bool(kernels) and not any(kernel.custom for kernel in kernels)
+        else:
+            native = any(b"cpp_extension" in source for source in self.submission.files.values())
+            unused = device == "cpu" and not interpreted and not native
+        self.stage = ""
+        if unused and terms.require_kernel:
+            raise Stopped("refused", "it launches no kernel of its own: PyTorch's operators do all the work")
+        if unused and (device != "cpu" or any(b"triton" in source for source in self.submission.files.values())):
+            self.notes.append("It launches no kernel of its own: PyTorch's operators do all the work.")
+
+    def _variant(self, inputs: list[torch.Tensor], same_graph: bool = False) -> StrictCase | None:
+        """The problem on other inputs, if the reference takes them with the same weights."""
+        instance, graph = copy.copy(self.court.instance), self.court.whole.graph
+        instance.args, instance.kwargs = instance.arguments(inputs)
+        try:
+            if graph is not None and not same_graph:
+                captured = capture(instance)
+                graph, constants = captured.graph, self.court.constants
+                alike = captured.constants.keys() == constants.keys() and all(
+                    torch.equal(value, constants[key]) for key, value in captured.constants.items()
+                )
+                if not alike or not set(graph.weights.values()) <= self.court.tensors.keys():
+                    return None
+            case = self._case(instance, graph)
+            case.draw(draws.EXAMPLE)
+        except (NotCapturable, RuntimeError, ValueError, IndexError, AssertionError, Wrong):
+            return None
+        return case
+
+    def _axes(self) -> list[shapes.Axis]:
+        """Those that the reference lets vary."""
+        docket, whole = self._docket(), self.court.whole
+        if docket.axes is None:
+            docket.axes = []
+            for ways in shapes.groupings(whole.inputs, [whole.domains[name] for name in whole.input_names]):
+                if self._runs(ways[0]):
+                    docket.axes.append(ways[0])
+                else:
+                    docket.axes += filter(self._runs, ways[1:])
+        return docket.axes
+
+    def _runs(self, axis: shapes.Axis) -> bool:
+        whole = self.court.whole
+        state = {key: draws.duplicate(whole.tensors[key]) for key in whole.state}
+        for size in (axis.size + 1, 2 * axis.size):
+            try:
+                whole.reference(state)([*map(draws.duplicate, shapes.resized(whole.inputs, {axis: size}))])
+                return True
+            except Exception:
+                continue
+        return False
+
+    def _other_sizes(self) -> Iterator[str]:
+        whole, sizes, names = self.court.whole, self.constraints.sizes, self._names()
+        if sizes == "fixed":
+            return
+        ranges = shapes.declared(sizes, names, whole.inputs) if isinstance(sizes, dict) else None
+        # Indices that were valid may not be once a table shrinks, and a bad one would spoil the CUDA context.
+        indices = [name for name, t in zip(whole.input_names, whole.inputs) if t.dtype in (torch.int32, torch.int64)]
+        shrink = not indices and not any(not t.is_floating_point() and t.dim() for t in whole.tensors.values())
+        rng, elements = random.Random(self.seeds()), max((tensor.numel() for tensor in whole.inputs), default=0)
+        choices = {}
+        for axis in self._axes():
+            allowed = next((ranges[place] for place in axis.places if place in ranges), None) if ranges else None
+            if ranges is None or allowed:
+                choices[axis] = shapes.sizes_for(axis, allowed, elements, shrink, rng)
+        plans = [dict(zip(choices, column)) for column in dict.fromkeys(zip(*choices.values()))]
+        if ranges and len(choices) > 1:  # every axis at its largest at once might not fit
+            plans[-1:] = [{axis: options[-1]} for axis, options in choices.items()]
+        tried = False
+        for plan in plans:
+            case = self._variant(shapes.resized(whole.inputs, plan))
+            if case is None:  # then at least those axes that the reference takes alone at this size
+                plan = {axis: size for axis, size in plan.items() if len(plan) > 1 and self._takes({axis: size})}
+                case = self._variant(shapes.resized(whole.inputs, plan)) if plan else None
+            if case is None:
+                continue
+            tried = True
+            where = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in zip(names, case.inputs))
+            try:
+                self._pass(case, self._remote(case), [draws.SIGNED, strict.NEGATIVE], f"held-out sizes: {where}")
+                yield where
+            except (_Rejected, Wrong, Stopped) as failure:
+                if ranges is None and _declines(failure):
+                    self.notes.append(f"It declines other sizes, so only the example's are verified: {failure}.")
+                    return
+                if ranges is None:
+                    self.notes.append(
+                        'If it is meant for the example\'s sizes only, declare CONSTRAINTS = {"sizes": "fixed"}.'
+                    )
+                raise
+        if not tried:
+            self.notes.append("No other sizes were tried, because the reference takes none with the same weights.")
+
+    def _takes(self, plan: dict[shapes.Axis, int]) -> bool:
+        return self._variant(shapes.resized(self.court.whole.inputs, plan)) is not None
+
+    def _other_strides(self) -> Iterator[str]:
+        """Only a candidate that claims any strides is rejected here: the problem's own inputs have the example's."""
+        inputs = self.court.whole.inputs
+        if self.constraints.strides == "example" or not any(tensor.dim() for tensor in inputs):
+            return
+        if (case := self._variant([*map(shapes.strided, inputs)], same_graph=True)) is None:
+            return
+        notes = list(self.notes)
+        try:
+            self._pass(case, self._remote(case), [draws.SIGNED], "held-out strides")
+            yield "other strides"
+        except (_Rejected, Wrong, Stopped):
+            if self.constraints.strides == "any":
+                raise
+            self.notes = [*notes, "It needs inputs with the example's strides, and fails on others."]
+
+
+def _declines(failure: Exception) -> bool:
+    """Whether it refused the sizes cleanly, as an assertion does, and did not fault on them."""
+    return isinstance(failure, Stopped) and failure.outcome == "failed" and "CUDA" not in str(failure)

@@ -1,0 +1,56 @@
+"""Pickling the user's objects for a process that cannot read the user's files."""
+
+import glob
+import inspect
+import io
+import linecache
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+
+
+def _kernel(function: Any, lines: list[str], options: dict[str, Any]) -> Any:
+    import triton
+
+    file = function.__code__.co_filename
+    linecache.cache[file] = (sum(map(len, lines)), None, lines, file)  # Triton compiles from a function's text
+    return triton.jit(function, **options)
+
+
+class Pickler(cloudpickle.Pickler):
+    """Also takes Triton kernels, which hold locks and compiled code."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind.__module__.startswith("triton.") and kind.__name__ in ("JITFunction", "InterpretedFunction"):
+            original = value.fn
+            if original.__module__.startswith("triton."):
+                return getattr, (sys.modules[original.__module__], original.__name__)
+            options = {"do_not_specialize": getattr(value, "do_not_specialize", None)}
+            return _kernel, (original, inspect.findsource(original)[0], options)
+        return super().reducer_override(value)
+
+
+def _is_users(module: Any, installed: tuple[str, ...]) -> bool:
+    file = vars(module).get("__file__") if type(module) is types.ModuleType else None
+    if not isinstance(file, str) or not file.endswith(".py") or file.startswith(installed):
+        return False
+    return sys.modules.get(module.__name__) is module and module.__name__.split(".")[0] not in ("burnish", "torch")
+
+
+def dumps(value: Any) -> bytes:
+    """Classes and functions that are not installed go by value."""
+    known = cloudpickle.list_registry_pickle_by_value()
+    sites = [folder for folder in sys.path if folder and glob.glob("*.dist-info", root_dir=folder)]
+    installed = tuple(f"{folder}/" for folder in (sys.prefix, sys.base_prefix, *sites))
+    loose = {m for m in list(sys.modules.values()) if _is_users(m, installed) and m.__name__ not in known}
+    for module in loose:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        Pickler(buffer := io.BytesIO()).dump(value)
+        return buffer.getvalue()
+    finally:
+        for module in loose:
+            cloudpickle.unregister_pickle_by_value(module)
