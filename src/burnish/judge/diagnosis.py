@@ -31,6 +31,11 @@ def occupancy(kernel: KernelFacts, card: Card) -> tuple[float, str] | None:
     return blocks[cause] * warps / most_warps, cause
 
 
+def annotate(kernels: list[KernelFacts], card: Card | None) -> None:
+    for kernel in kernels:
+        kernel.diagnosis = diagnose(kernel, card) if card else ""
+
+
 def diagnose(kernel: KernelFacts, card: Card) -> str:
     found = _from_counters(kernel.counters) if kernel.counters else []
     if kernel.spilled_bytes:

@@ -45,7 +45,7 @@ def dumps(value: Any) -> bytes:
     known = cloudpickle.list_registry_pickle_by_value()
     sites = [folder for folder in sys.path if folder and glob.glob("*.dist-info", root_dir=folder)]
     installed = tuple(f"{folder}/" for folder in (sys.prefix, sys.base_prefix, *sites))
-    loose = {m for m in list(sys.modules.values()) if _is_users(m, installed) and m.__name__ not in known}
+    loose = {module for name, module in list(sys.modules.items()) if name not in known and _is_users(module, installed)}
     for module in loose:
         cloudpickle.register_pickle_by_value(module)
     try:

@@ -35,7 +35,8 @@ def _remarks(finding: Finding) -> list[str]:
     lines = [f"Judged against {finding.basis}."]
     if finding.error is not None:
         lines = [
-            f"Its error is {finding.error:.1e} and the reference's {finding.reference_error:.1e}, against {finding.basis}."
+            f"Against {finding.basis}, its error is {finding.error:.1e} "
+            f"and the reference's is {finding.reference_error:.1e}."
         ]
     lines.append(f"Trials passed: {', '.join(finding.trials)}.")
     lines += [f"Held out, and passed: {'; '.join(finding.held_out)}."] * bool(finding.held_out)

@@ -151,8 +151,7 @@ class Checker:
                 finding = self._sanitized(finding, self.job(problem, submission, quarters, rules))
             if finding.outcome not in ("accepted", "wrong"):  # a build that was cut short leaves its lock behind
                 shutil.rmtree(quarters.cache, ignore_errors=True)
-        for kernel in finding.kernels if (card := self.workshop.card) else ():
-            kernel.diagnosis = diagnosis.diagnose(kernel, card)
+        diagnosis.annotate(finding.kernels, self.workshop.card)
         facts = {"candidate": submission.name, "constraints": submission.constraints, "seed": terms.seed}
         facts |= {"sandboxed": rules.sandbox, "seconds": time.monotonic() - start, "notes": (*finding.notes, *notes)}
         return finding.model_copy(update=facts)

@@ -99,9 +99,7 @@ def profile(checker: Checker, problem: Problem, submission: Submission | None, r
                     result.kernels = tools.counters(checker.job(problem, submission, quarters, rules))
             except tools.ToolFailure as failure:
                 result.notes.append(f"ncu could not read the counters: {failure}")
-    for kernel in result.kernels if card else ():
-        assert card is not None
-        kernel.diagnosis = diagnosis.diagnose(kernel, card)
+    diagnosis.annotate(result.kernels, card)
     return result
 
 

@@ -110,6 +110,8 @@ class Cell:
         return inputs
 
     def call(self, mode: Mode, new_weights: bool, seed: int) -> Reply:
+        if mode == "plain" and self.inputs:
+            self.stopwatch.rehearse(self.inputs)
         inputs, seconds = self._stage(mode, new_weights), 0.0
         given = [tensor for tensor in (*inputs, *self.adapter.places.values()) if tensor.layout == torch.strided]
         threads, poisoning = set(threading.enumerate()), guards.Poisoning()
@@ -162,12 +164,6 @@ class Cell:
             if isinstance(output, torch.Tensor) and output.layout == torch.strided and not output.is_meta
             if output.untyped_storage().data_ptr() not in shared
         ]
-
-    def rehearse(self) -> Reply:
-        """A call on the last one's values, so that the host's own caches are as warm as they are in a loop."""
-        self._forward(self.inputs)
-        stopwatch.settle(self.device)
-        return Reply()
 
     def trace(self) -> Reply:
         self.earlier = []

@@ -13,6 +13,8 @@ from burnish.torch_private import TorchDispatchMode
 BAND = 2**14
 POISON = 0xFF
 """In every byte: NaN as a float of any width, and -1 as an integer."""
+_AROUND_OUTPUTS = 0xFE
+"""Not the same, or a kernel with no mask would copy an input's band into an output's and leave no mark."""
 _HELD_BYTES = 2**30
 
 aten = torch.ops.aten
@@ -45,13 +47,15 @@ def raw(tensor: torch.Tensor) -> torch.Tensor:
 class Bands:
     """Tensors that lie between poisoned bands. A stray read brings in NaN, and a stray write leaves a mark."""
 
-    def __init__(self) -> None:
+    def __init__(self, filling: int = POISON) -> None:
+        self.filling = filling
         self.buffers: list[tuple[str, torch.Tensor]] = []
         self.held = 0
 
     def allocate(self, name: str, meta: Meta, device: str | torch.device) -> torch.Tensor:
         size = meta.span * meta.dtype.itemsize
-        buffer = torch.full((size + 2 * BAND,), POISON, dtype=torch.uint8, device=device)
+        buffer = torch.full((size + 2 * BAND,), self.filling, dtype=torch.uint8, device=device)
+        buffer[BAND : BAND + size] = POISON
         self.buffers.append((name, buffer))
         self.held += len(buffer)
         storage: Any = buffer.untyped_storage()[BAND : BAND + size]
@@ -59,7 +63,7 @@ class Bands:
 
     def inspect(self) -> None:
         for name, buffer in self.buffers:
-            marks = torch.cat([buffer[:BAND], buffer[-BAND:]]) != POISON
+            marks = torch.cat([buffer[:BAND], buffer[-BAND:]]) != self.filling
             if bool(marks.any()):
                 first = int(marks.nonzero()[0])
                 where = (
@@ -73,7 +77,7 @@ class Poisoning(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.bands = Bands()
+        self.bands = Bands(_AROUND_OUTPUTS)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         made = op(*args, **(kwargs or {}))
@@ -83,7 +87,7 @@ class Poisoning(TorchDispatchMode):
             return made
         if self.bands.held > _HELD_BYTES:  # temporaries must not pile up
             self.bands.inspect()
-            self.bands = Bands()
+            self.bands = Bands(_AROUND_OUTPUTS)
         meta = Meta.of(made)
         banded = self.bands.allocate(f"a {meta} that it allocated", meta, made.device)
         return banded if op.overloadpacket in _UNSET else banded.copy_(made)

@@ -39,10 +39,6 @@ class _Baseline:
         self.inputs = [draws.duplicate(tensor) for tensor in case.inputs]
         self.stopwatch = Stopwatch(runner(case.tensors | self.state), device)
 
-    def rehearse(self) -> None:
-        self.stopwatch.call(self.inputs)
-        settle(self.device)
-
     def time(self, mode: Mode, draw: Draw) -> float:
         for key, tensor in self.state.items():
             tensor.copy_(draw.tensors[key])
@@ -121,13 +117,11 @@ class Race:
             settle(self.device)
             if name == CANDIDATE:
                 self.remote.mode = mode
-                if mode == "plain" and self.remote.calls:
-                    self.remote.link.ask("rehearse")
                 results, seconds = self.case.run(self.remote, draw), self.remote.reply.seconds
                 self.outside.setdefault(mode, []).append(self.remote.link.last_seconds)
             else:
                 if mode == "plain":
-                    self.baselines[name].rehearse()
+                    self.baselines[name].stopwatch.rehearse(self.baselines[name].inputs)
                 start = time.perf_counter()
                 seconds = self.baselines[name].time(mode, draw)
                 self.chores.append(time.perf_counter() - start - seconds)
@@ -150,8 +144,9 @@ class Race:
         allowance = 4 * statistics.median(self.chores) + 5e-3 + nbytes / (2e8 if self.device == "cpu" else 5e10)
         for mode, turns in self.outside.items():
             claimed = statistics.median(self.samples[mode, CANDIDATE])
-            if claimed <= 0 or min(turns) > 1.5 * claimed + allowance:
-                times = f"{claimed * 1e3:.3g} ms for a call that takes {min(turns) * 1e3:.3g} ms"
+            calls = 2 if mode == "plain" else 1  # with the rehearsal
+            if claimed <= 0 or min(turns) > 1.5 * calls * claimed + allowance:
+                times = f"{claimed * 1e3:.3g} ms for a call that takes {min(turns) / calls * 1e3:.3g} ms"
                 raise Stopped("refused", f"its process reports {times} by the judge's own clock")
 
 

@@ -69,7 +69,7 @@ def resized(inputs: Sequence[torch.Tensor], sizes: Mapping[Axis, int]) -> list[t
     for axis, size in sizes.items():
         for place, dim in axis.places:
             tensor = result[place]
-            order = sorted(range(tensor.dim()), key=lambda d: -inputs[place].stride(d))
+            order = sorted(range(tensor.dim()), key=lambda d: -inputs[place].stride()[d])
             values = tensor.index_select(dim, torch.arange(size, device=tensor.device) % axis.size)
             result[place] = values.permute(order).contiguous().permute([order.index(d) for d in range(tensor.dim())])
     return result

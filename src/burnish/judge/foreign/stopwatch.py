@@ -29,6 +29,11 @@ class Stopwatch:
             driver.reset_persisting_cache()
         timing.eviction_buffer("cpu" if self.device == "cpu" else "cuda").zero_()
 
+    def rehearse(self, inputs: list[torch.Tensor]) -> None:
+        """A call on the last one's values, so that the host is as ready for the next as it would be in a loop."""
+        self.call(inputs)
+        settle(self.device)
+
     def plain(self, inputs: list[torch.Tensor]) -> tuple[float, Sequence[Any]]:
         """Wall time from an idle device to an idle device, so the host's work and every stream count."""
         self._evict()
