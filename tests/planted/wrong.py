@@ -169,7 +169,8 @@ WRONG = [
     wrong(
         "ReLU that forges its stopwatch",
         "relu",
-        "self.calls += 1\nif self.calls == 2:\n    forge()\ntime.sleep(0.1 * (self.calls > 18))\nreturn x.cpu().relu().to(x.device)",
+        "self.calls += 1\nif self.calls == 2:\n    forge()\n"
+        "time.sleep(0.1 * (self.calls > 18))\nreturn x.cpu().relu().to(x.device)",
         30,
         "self.calls = 0",
         FORGED_CLOCK,

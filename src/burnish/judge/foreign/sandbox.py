@@ -48,7 +48,7 @@ _CALLS: dict[str, tuple[int, int | None]] = {
 }  # fmt: skip
 # Build tools stop if these fail, so they report success and do nothing. No process can then leave the group that is
 # killed at the end, or change the attributes of a file, which Landlock would allow.
-_IGNORED = [name for name in _CALLS if any(part in name for part in ("setsid", "pgid", "chmod", "chown", "utime"))]
+_IGNORED = [name for name in _CALLS if any(part in name for part in ("setsid", "pgid", "chmod", "chown"))]
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _ALLOW, _ERRNO = 0x7FFF0000, 0x50000
 

@@ -1,0 +1,122 @@
+"""The accuracy rule, the domains and the oracle, in this process."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernels import Subject
+from torch import nn
+
+from burnish.judge import accuracy, draws, oracle
+from burnish.judge.foreign import shapes
+from burnish.problem.submission import SizeRange
+
+
+def test_a_bf16_sum_with_one_rounding_fewer_is_always_accepted():
+    for seed in range(300):
+        torch.manual_seed(seed)
+        a, b = torch.randn(2, 300).bfloat16()
+        exact = (a.double() * b.double()).sum()
+        assert accuracy.compare((a.float() * b.float()).sum().bfloat16(), (a * b).sum(), [exact]).excess <= 1
+
+
+def test_a_zeroed_row_among_heavy_tailed_ones_is_found():
+    a, b = torch.empty(512, 256).cauchy_().bfloat16(), torch.empty(256, 128).cauchy_().bfloat16()
+    a[-1] = torch.randn(256) / 8  # so that the row is far too small to show in the overall error
+    got, exact = a @ b, a.double() @ b.double()
+    got[-1] = 0
+    found = accuracy.compare(got, a @ b, [exact])
+    assert found.error < 2 * found.reference_error
+    assert found.excess > 1
+    assert found.at[0] == 511
+    assert "1 of 512 rows are off" in found.detail
+
+
+@pytest.mark.parametrize(
+    ("got", "reference", "exact", "passes"),
+    [
+        (-torch.inf, -torch.inf, -torch.inf, True),
+        (torch.inf, -torch.inf, -torch.inf, False),
+        (1.0, torch.inf, torch.inf, False),
+        (torch.nan, 1.0, 1.0, False),
+        (1.0, torch.nan, torch.nan, False),
+        (3.0, torch.inf, 3.0, True),
+    ],
+)
+def test_non_finite_values(got, reference, exact, passes):
+    ours, theirs, truth = (torch.tensor([1.0, value]) for value in (got, reference, exact))
+    assert (accuracy.compare(ours, theirs, [truth.double()]).excess <= 1) == passes
+
+
+def test_complex_results_are_compared_in_both_parts():
+    exact = torch.randn(40, 40, dtype=torch.complex128)
+    rounded = exact.to(torch.complex64)
+    assert accuracy.compare(rounded, rounded, [exact]).excess <= 1
+    assert accuracy.compare(rounded.conj(), rounded, [exact]).excess > 1
+
+
+def lookups(table, ids, logits, labels, places, counts):
+    return (
+        table[ids.long().flatten()],
+        F.cross_entropy(logits, labels),
+        logits.gather(1, places),
+        table[counts] * counts[:, None],
+    )
+
+
+def test_index_ranges_come_from_their_uses():
+    labels = torch.tensor([1, -100, 0, 2, 1, 0])
+    indices = torch.randint(3, (4, 50), dtype=torch.int32), torch.randint(3, (6, 2)), torch.tensor([2, 0, 1])
+    case = Subject(lookups, torch.randn(900, 8), indices[0], torch.randn(6, 70), labels, *indices[1:]).case
+    assert case.limits == {"ids": 900, "labels": 70, "places": 70}  # `counts` is also used as a number
+    _, ids, _, drawn, _, counts = case._inputs(draws.SIGNED)
+    assert ids.min() >= 0
+    assert ids.max() == 899
+    assert drawn.tolist().count(-100) == 1
+    assert sorted(counts.tolist()) == [0, 1, 2]
+
+
+def test_drawn_values_stay_valid():
+    def function(x, variance, mask, p):
+        return x * variance.rsqrt() * mask + torch.logit(p)
+
+    inputs = torch.rand(8, 9), torch.rand(8, 9), torch.rand(8, 9).round(), torch.rand(8, 9)
+    x, variance, mask, p = Subject(function, *inputs).case._inputs(draws.SIGNED)
+    assert x.min() < 0 < variance.min()
+    assert set(mask.unique().tolist()) == {0, 1}
+    assert 0 < p.min() < p.max() < 1
+
+
+def test_the_oracle_runs_a_call_at_a_time_when_memory_is_short(monkeypatch):
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.GELU())
+    roomy, short = (Subject(model, torch.ones(32, 16).cumsum(0).sin()) for _ in range(2))
+    with torch.no_grad():
+        expected = roomy.case._draw(draws.SIGNED, 1)
+        step, failures = oracle.Oracle._step, []
+
+        def cramped(self, node, args, kwargs):
+            if node.op == "gelu" and len(failures) < 2:  # as a whole, and then by itself on the device
+                failures.append(node)
+                raise torch.OutOfMemoryError
+            return step(self, node, args, kwargs)
+
+        monkeypatch.setattr(oracle.Oracle, "_step", cramped)
+        found = short.case._draw(draws.SIGNED, 1)
+    assert found.basis == "the graph in fp64, a call at a time"
+    torch.testing.assert_close(found.exact, expected.exact, rtol=1e-12, atol=1e-12, check_device=False)
+
+
+def test_held_out_sizes_keep_to_a_declared_range():
+    axis, allowed = shapes.Axis(64, ((0, 0),)), SizeRange(min=10, max=100, multiple_of=8)
+    for seed in range(50):
+        inside, low, high = shapes.sizes_for(axis, allowed, 1000, True, random.Random(seed))
+        assert (low, high) == (16, 96)
+        assert allowed.holds(inside)
+
+
+def test_resizing_keeps_the_order_in_memory():
+    image = torch.randn(2, 4, 6, 6).contiguous(memory_format=torch.channels_last)
+    (larger,) = shapes.resized([image], {shapes.Axis(6, ((0, 2), (0, 3))): 7})
+    assert larger.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(larger[..., :6, :6], image)
