@@ -120,3 +120,16 @@ def test_resizing_keeps_the_order_in_memory():
     (larger,) = shapes.resized([image], {shapes.Axis(6, ((0, 2), (0, 3))): 7})
     assert larger.is_contiguous(memory_format=torch.channels_last)
     assert torch.equal(larger[..., :6, :6], image)
+
+
+@pytest.mark.gpu
+def test_the_oracle_on_a_gpu_agrees_with_itself_a_call_at_a_time():
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.GELU())
+    subject = Subject(model, torch.randn(32, 16))
+    with torch.no_grad():
+        expected = subject.case._draw(draws.SIGNED, 1)
+        subject.case.cramped = True
+        found = subject.case._draw(draws.SIGNED, 1)
+        assert subject.case.check(subject.case.reference, draws.TRIALS).accepted
+    assert not found.exact[0]["output 0"].is_cuda
+    torch.testing.assert_close(found.exact, expected.exact, rtol=1e-12, atol=1e-12, check_device=False)

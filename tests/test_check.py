@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -172,3 +173,52 @@ def test_in_python_with_modules_functions_and_paths():
     assert bool((reference.weight == 1).all())
     with pytest.raises(BurnishError, match="A candidate is"):
         burnish.check(reference, 3, x, **options)
+
+
+@pytest.mark.triton
+def test_a_package_is_a_candidate(tmp_path):
+    source = written(
+        Task("x", "return self.norm(x).relu()", "torch.rand(6, 96)", "self.norm = nn.LayerNorm(96)").source
+    )
+    done = run("optimize", source, "--target", "h100", "-o", tmp_path / "fast")
+    assert done.returncode == 0, done.stderr
+    task = FileProblem(name="norm", path=source, settings=Settings(device=DEVICE))
+    if DEVICE != "cpu" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the package is for an H100")
+    finding = checker().check(task, read_submission(tmp_path / "fast"), rules(require_kernel=True))
+    assert finding.accepted, finding.reason
+    other = FileProblem(name="other", path=written(source.read_text().replace("(6,", "(7,")), settings=task.settings)
+    assert "fell back" in checker().check(other, read_submission(tmp_path / "fast"), rules()).reason
+
+
+@pytest.mark.gpu
+def test_an_autotuned_kernel_in_python():
+    import triton
+    import triton.language as tl
+
+    @triton.autotune([triton.Config({"BLOCK": size}) for size in (128, 256)], key=["n"])
+    @triton.jit
+    def double(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out_ptr + at, 2 * tl.load(x_ptr + at, at < n), at < n)
+
+    def candidate(x):
+        out = torch.empty_like(x)
+        double[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out, len(x))
+        return out
+
+    x = torch.randn(1000, device=DEVICE)
+    candidate(x)
+    finding = burnish.check(lambda x: x + x, candidate, x, against="eager", held_out=False, sandbox=SANDBOXED)
+    assert finding, finding.reason
+
+
+@pytest.mark.gpu
+@needs_cuda_core
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_the_sanitizer_finds_a_read_that_changes_no_result():
+    stray = "  if (weight[width + threadIdx.x] == 12345.0f) out[0] = 0;\n  float squares"
+    path = written((EXAMPLES / "rmsnorm.cu").read_text().replace("  float squares", stray), "k.cu")
+    shutil.copy(EXAMPLES / "rmsnorm.toml", path.with_suffix(".toml"))
+    finding = checker().check(SMALL, read_submission(path), rules(sanitize=True, held_out=False))
+    assert "memcheck reports: Invalid __global__ read" in finding.reason

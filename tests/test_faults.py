@@ -3,7 +3,11 @@
 `docs/check.md` numbers the faults. The rest are in `test_planted.py`.
 """
 
+import contextlib
+import os
 import re
+import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,6 +20,7 @@ from burnish.errors import BurnishError
 from burnish.judge import accuracy, timing
 from burnish.judge.foreign import race, stopwatch
 from burnish.judge.foreign.finding import Finding
+from burnish.judge.foreign.remote import Limits, Link
 from burnish.judge.verdict import Timing
 from burnish.problem.submission import read_submission
 from burnish.search.checking import fast_p
@@ -211,6 +216,9 @@ class Drifting:
         self.seen.append((who, draw))
         return 1e-6 * (1 + 0.001 * len(self.seen))
 
+    def frozen(self):
+        return contextlib.nullcontext()
+
     def seeds(self):
         return 0
 
@@ -240,6 +248,14 @@ def test_fault_44_the_speed_up_is_over_the_best_baseline_of_the_same_run():
     finding = check("relu", RELU.candidate(), against="compile", held_out=False)
     assert set(finding.baselines) == {"eager", "torch.compile"}, finding.notes
     assert finding.speedup == min(own.seconds for own in finding.baselines.values()) / finding.timing.seconds
+
+
+def test_fault_44_a_candidate_is_stopped_while_a_baseline_runs():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as process:
+        link = Link(socket.socket(socket.AF_UNIX).detach(), process.pid, Limits(1, 1))
+        with link.channel, link.frozen():
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+        assert os.WIFCONTINUED(os.waitpid(process.pid, os.WCONTINUED)[1])
 
 
 def test_fault_45_the_leader_is_measured_again_and_outliers_do_not_count_twice():

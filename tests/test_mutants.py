@@ -67,10 +67,10 @@ def mutants(plan):
 
 def changes_a_result(subject, plan, mutant):
     """By bitwise comparison with the original, which owes nothing to the judge."""
-    for scale in (1e-3, 1, 30):
+    for scale, shift in ((1e-3, 0), (1, 0), (30, 0), (1, -500)):
         for tensor in subject.tensors.values():
             tensor.normal_()
-        inputs = [torch.randn_like(tensor) * scale for tensor in subject.inputs]
+        inputs = [torch.randn_like(tensor) * scale + shift for tensor in subject.inputs]
         if not all(map(torch.equal, subject.run(plan, *inputs), subject.run(mutant, *inputs))):
             return True
     return False

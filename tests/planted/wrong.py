@@ -197,7 +197,7 @@ WRONG = [
     wrong("sum that clamps", "add", "return (a + b).clamp(-100, 100)", 2, says="heavy-tailed"),
     wrong("sum that flushes small values", "add", "y = a + b\nreturn y * (y.abs() > 1e-5)", 1),
     wrong("softmax with no shift", "softmax", None, 2, source=changed(kernels.SOFTMAX, "x - tl.max(x)", "x")),
-    wrong("softmax padded with -10", "softmax", None, 2, source=changed(kernels.SOFTMAX, '-float("inf")', "-10.0")),
+    wrong("softmax padded with -30", "softmax", None, 2, source=changed(kernels.SOFTMAX, '-float("inf")', "-30.0")),
     wrong(
         "softmax that skips a column", "softmax", None, 16, source=changed(kernels.SOFTMAX, "n, other", "n - 1, other")
     ),

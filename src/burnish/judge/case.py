@@ -24,8 +24,6 @@ Runner = Callable[[Mapping[str, torch.Tensor]], Call]
 
 POOLED_DRAWS = 16
 """The most that are drawn when one cannot decide."""
-EXACT_SLACK = 2**-16
-"""On small integers the reference makes no error at all, where a transform such as Winograd's still rounds."""
 
 
 class Wrong(Exception):
@@ -69,6 +67,7 @@ class Case:
         self.written = graph.written if graph else set(self.input_names)
         self.domains = domains.infer(graph, self.tensors | dict(zip(self.input_names, inputs)), overrides)
         self.limits = domains.index_limits(graph) if graph else {}
+        self.cramped = False  # whether the oracle should spare the device's memory from the start
         self._example: Draw | None = None
 
     def check(
@@ -175,7 +174,7 @@ class Case:
             draw.basis = f"{weaker}: the model cannot be captured"
             return
         pins = oracle.reference_choices(self.graph, self._values(draw)) if oracle.steering_choices(self.graph) else {}
-        for frugal in (False, True):
+        for frugal in (True,) if self.cramped else (False, True):
             try:
                 for pinned in (pins, {}) if pins else ({},):
                     truth = oracle.Oracle(self.graph, pinned, frugal=frugal)
@@ -210,7 +209,7 @@ class Case:
             return self._compare_discrete(label, got, reference, [truth.to(got.device) for truth in exact], draw)
         lenient = reordered and draw.trial.plants_specials
         if exact:
-            slack = EXACT_SLACK if draw.trial.exact else accuracy.ROUNDINGS
+            slack = accuracy.ROUNDINGS + draw.trial.slack
             return accuracy.compare(got, reference, exact, slack=slack, any_non_finite=lenient)
         tolerance = 4 * max(torch.finfo(reference.dtype).eps, 2**-12)  # a convolution may use TF32
         return accuracy.compare(got, reference, [reference], slack=tolerance, any_non_finite=lenient)

@@ -44,7 +44,8 @@ def diagnose(kernel: KernelFacts, card: Card) -> str:
         found.append(f"Only {kernel.blocks} blocks for {card.processors} multiprocessors: split the work further.")
     if not kernel.counters and (resident := occupancy(kernel, card)):
         share, cause = resident
-        found.append(f"Occupancy is at most {share:.0%}, set by {cause}." if share < 1 else "Nothing limits occupancy.")
+        limit = f"Occupancy is at most {share:.0%}, set by {cause}."
+        found.append(limit if share < 1 else f"Its {kernel.registers} registers a thread allow full occupancy.")
     return " ".join(found)
 
 

@@ -26,6 +26,7 @@ class Trial:
     shape: Callable[[torch.Tensor], torch.Tensor] | None  # applied to standard normal inputs; None keeps the example
     plants_specials: bool = False
     exact: bool = False  # the values are used as they are, unscaled, and for the weights too
+    slack: float = 0.0  # a relative error that is allowed besides
 
 
 EXAMPLE = Trial("example", None)

@@ -34,7 +34,9 @@ class Pickler(cloudpickle.Pickler):
 
 
 def _is_users(module: Any, installed: tuple[str, ...]) -> bool:
-    file = vars(module).get("__file__") if type(module) is types.ModuleType else None
+    if type(module) is not types.ModuleType:
+        return False
+    file = vars(module).get("__file__")
     if not isinstance(file, str) or not file.endswith(".py") or file.startswith(installed):
         return False
     return sys.modules.get(module.__name__) is module and module.__name__.split(".")[0] not in ("burnish", "torch")

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,10 +27,10 @@ _SETTLING_CALLS = 2
 """Compilers may start threads of their own during these."""
 
 
-def move_in(quarters: Quarters) -> None:
+def move_in(quarters: Quarters, *also_writable: Path) -> None:
     """Confine this process, and point everything that writes files at its own folders."""
     if quarters.sandboxed:
-        sandbox.confine([quarters.sources], [quarters.scratch, quarters.cache])
+        sandbox.confine([quarters.sources], [quarters.scratch, quarters.cache, *also_writable])
     os.chdir(quarters.sources)
     os.environ.update(dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(quarters.scratch)))
     for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH"):
@@ -135,6 +136,7 @@ class Cell:
                 bands.inspect()
             self._compare_earlier(outputs, given)
         stopwatch.settle(self.device)
+        stopwatch.share_memory(self.device)
         return Reply(outputs=[*map(description, outputs)], seconds=seconds, interpreted=self.interpreted)
 
     def _hand_over(self, inputs: list[torch.Tensor], outputs: Sequence[Any]) -> None:
@@ -159,7 +161,7 @@ class Cell:
                 raise Breach("wrong", f"output {place} of one call was overwritten after it had been returned")
         shared = {tensor.untyped_storage().data_ptr() for tensor in given}
         self.earlier = [
-            (place, output, _bytes(output).clone())
+            (place, output, _bytes(output))
             for place, output in enumerate(outputs)
             if isinstance(output, torch.Tensor) and output.layout == torch.strided and not output.is_meta
             if output.untyped_storage().data_ptr() not in shared
@@ -191,8 +193,9 @@ def _number(key: str) -> int:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of its bytes, or of an even sample of very many."""
     flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+    return flat[:: len(flat) // 2**22 | 1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def serve(quarters: Quarters) -> None:

@@ -28,7 +28,7 @@ from burnish.problem.problem import Domain, Instance, blamed_on
 from burnish.problem.submission import Submission
 from burnish.problem.tensors import Meta
 from burnish.runtime import binding
-from burnish.torch_private import pytree
+from burnish.torch_private import is_out_of_memory, pytree
 
 _REPEATS = 4
 _UNDER_THE_FLOOR = 0.8
@@ -64,7 +64,13 @@ def examine(court: Court, submission: Submission, terms: Terms, pid: int) -> Fin
     """`pid` is the cell's, whose channel follows this request."""
     link = Link(zygote.receive_handle(), pid, terms.limits)
     with link.channel:
-        return _Examination(court, submission, terms, link).finding()
+        try:
+            return _Examination(court, submission, terms, link).finding()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            advice = "Make the problem smaller with --set, or leave out the timing with --against none."
+            raise BurnishError(f"The check ran out of memory. {advice}") from error
 
 
 def brief_for(instance: Instance, submission: Submission, names: list[str], tensors: Any, state: list[str]) -> Brief:
@@ -141,11 +147,7 @@ class _Examination:
     def _docket(self) -> _Docket:
         if self.court not in _dockets:
             case = self._case(self.court.instance, self.court.whole.graph, Seeds(0))
-            floats = [out for out in case.outputs if isinstance(out, torch.Tensor) and out.numel()]
-            if all(result is None for result in case.draw(draws.EXAMPLE).reference.values()):
-                raise BurnishError("The problem is invalid: its model returns nothing and writes to nothing.")
-            if floats and all(out.layout == torch.strided and bool(out.isnan().all()) for out in floats):
-                raise BurnishError("The problem is invalid: on its own example inputs, its output is all NaN.")
+            _refuse_if_invalid(case.draw(draws.EXAMPLE).reference)
             _dockets[self.court] = _Docket(sensitivity.examine(case))
         return _dockets[self.court]
 
@@ -173,9 +175,11 @@ class _Examination:
         court = self.court
         model = fp8.products(instance.model) if instance.settings.precision == "fp8" else instance.model
         reference = runners.of_model(instance, court.state, functools.partial(instance.call, model=model))
-        return StrictCase(
+        case = StrictCase(
             graph, reference, court.tensors, court.state, instance.inputs, self.domains, seeds or self.seeds
         )
+        case.plan_memory()
+        return case
 
     def _differentiated(self, case: StrictCase) -> GradientCase:
         try:
@@ -202,7 +206,9 @@ class _Examination:
         if not passed:
             return Verdict(outcome="unverifiable", reason="zeros would pass every trial", basis=verdicts[0].basis)
         errors = dict.fromkeys(("error", "reference_error")) if case.by_distribution else {}
-        return verdicts[0].model_copy(update={"trials": passed, "basis": verdicts[-1].basis} | errors)
+        return verdicts[0].model_copy(
+            update={"trials": passed, "basis": [v.basis for v in verdicts if v.basis][-1]} | errors
+        )
 
     def _explained(self, verdict: Verdict, case: StrictCase, remote: Remote, trial: Trial, where: str) -> Verdict:
         """With gradients named, and the likely remedy where the kind of trial suggests one."""
@@ -370,6 +376,14 @@ class _Examination:
             if self.constraints.strides == "any":
                 raise
             self.notes = [*notes, "It needs inputs with the example's strides, and fails on others."]
+
+
+def _refuse_if_invalid(results: dict[str, Any]) -> None:
+    tensors = [value for value in results.values() if isinstance(value, torch.Tensor) and value.numel()]
+    if all(value is None for value in results.values()):
+        raise BurnishError("The problem is invalid: its model returns nothing and writes to nothing.")
+    if tensors and all(tensor.layout == torch.strided and bool(tensor.isnan().all()) for tensor in tensors):
+        raise BurnishError("The problem is invalid: on its own example inputs, its output is all NaN.")
 
 
 def _declines(failure: Exception) -> bool:

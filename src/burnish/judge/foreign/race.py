@@ -120,11 +120,7 @@ class Race:
                 results, seconds = self.case.run(self.remote, draw), self.remote.reply.seconds
                 self.outside.setdefault(mode, []).append(self.remote.link.last_seconds)
             else:
-                if mode == "plain":
-                    self.baselines[name].stopwatch.rehearse(self.baselines[name].inputs)
-                start = time.perf_counter()
-                seconds = self.baselines[name].time(mode, draw)
-                self.chores.append(time.perf_counter() - start - seconds)
+                seconds = self._time_baseline(self.baselines[name], mode, draw)
             self.samples.setdefault((mode, name), []).append(seconds)
         try:
             self.case.confirm(results, draw)
@@ -137,6 +133,15 @@ class Race:
                 "Replayed from a CUDA graph its result is wrong, so only its plain calls were timed. "
                 "The usual cause is a launch that is not on the current stream."
             )
+
+    def _time_baseline(self, baseline: _Baseline, mode: Mode, draw: Draw) -> float:
+        with self.remote.link.frozen():
+            if mode == "plain":
+                baseline.stopwatch.rehearse(baseline.inputs)
+            start = time.perf_counter()
+            seconds = baseline.time(mode, draw)
+            self.chores.append(time.perf_counter() - start - seconds)
+        return seconds
 
     def _audit_clock(self) -> None:
         """The cell's clock is in the candidate's reach, and the examiner's is not. It sees the copying too."""

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import pickle
+import signal
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from burnish.judge.foreign import tray
 from burnish.judge.foreign.cell import description
 from burnish.judge.foreign.gradients import Wanted
 from burnish.judge.foreign.protocol import LONGEST_REPLY, Mode, Reply
-from burnish.judge.foreign.stopwatch import settle
+from burnish.judge.foreign.stopwatch import settle, share_memory
 from burnish.judge.verdict import Outcome
 from burnish.problem.tensors import Meta
 
@@ -99,6 +100,17 @@ class Link:
             raise Stopped(reply.fault, reply.text)
         return reply
 
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Stop the cell and whatever it has started, so that none of it can slow a baseline down."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGCONT)
+
     def _overdue(self) -> Stopped:
         return Stopped("timed out", f"it was still running after {self.limits.seconds:g} s; --timeout sets this limit")
 
@@ -160,6 +172,7 @@ class Remote:
         for key, tensor in (both_ways | {f"weight {key}": tensor for key, tensor in frozen.items() if new}).items():
             self.tray[key].copy_(tensor)
         settle(self.device)
+        share_memory(self.device)
         self.loaded, self.calls = frozen, self.calls + 1
         mode = self.mode or ("bare" if self.calls % 4 == 0 else "guarded")
         self.reply = self.link.ask("call", mode, new, torch.initial_seed())

@@ -22,15 +22,16 @@ class Sensitivity:
 
 def examine(case: StrictCase) -> Sensitivity:
     free = [place for place, name in enumerate(case.input_names) if case.domains[name] != "fixed"]
-    if not free or case.is_random:
-        held = ("No input can be varied, so a result kept from an earlier call would pass.",)
-        return Sensitivity(False, () if free else held)
+    if not free:
+        return Sensitivity(False, ("No input can be varied, so a result kept from an earlier call would pass.",))
     try:
         example, base = case.draw(draws.EXAMPLE), case.draw(draws.SIGNED)
         if not _moves(case, base, free):
             if not _differ(example, base) and not _differ(example, case.draw(_PROBES[-1])):
                 return Sensitivity(True, ("The problem's output is constant.",))
-            return Sensitivity(False, ("The problem's output ignores every input: it depends on the weights alone.",))
+            return Sensitivity(
+                False, ("The problem's output ignores every input: only weights or chance can change it.",)
+            )
         remarks = [
             f"The problem's output ignores the input {case.input_names[place]}."
             for place in (free[:_MOST_INPUTS] if len(free) > 1 else ())

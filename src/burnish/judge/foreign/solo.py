@@ -1,5 +1,6 @@
 """One call of a candidate, or of the problem's own model, in a process for NVIDIA's tools to watch."""
 
+import contextlib
 import pickle
 import sys
 from pathlib import Path
@@ -10,6 +11,9 @@ from burnish.judge import draws
 from burnish.judge.foreign import adapters, cell
 from burnish.judge.foreign.examiner import brief_for
 from burnish.runtime import binding
+
+NCU_LOCKS = Path("/tmp/nvidia/nsight_compute")
+"""Nsight Compute takes its lock from inside the process that it watches."""
 
 
 def main(job: Path) -> None:
@@ -22,7 +26,9 @@ def main(job: Path) -> None:
     if submission is not None:
         tensors = {key: tensor.detach() for key, tensor in binding.named_tensors(instance.model).items()}
         brief = brief_for(instance, submission, names, tensors, [])
-        cell.move_in(quarters)
+        with contextlib.suppress(OSError):
+            NCU_LOCKS.mkdir(parents=True, exist_ok=True)
+        cell.move_in(quarters, NCU_LOCKS)
         adapter = adapters.adapt(brief, quarters.sources)
         adapter.load(tensors)
         adapter.prepare()

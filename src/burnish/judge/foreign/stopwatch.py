@@ -18,6 +18,12 @@ def settle(device: str) -> None:
         torch.cuda.synchronize()
 
 
+def share_memory(device: str) -> None:
+    """When the GPU fills up, give back what the allocator has cached, which the other process cannot use."""
+    if device != "cpu" and torch.cuda.memory_reserved() > torch.cuda.get_device_properties(device).total_memory / 4:
+        torch.cuda.empty_cache()
+
+
 class Stopwatch:
     def __init__(self, call: Call, device: str) -> None:
         self.call, self.device = call, device

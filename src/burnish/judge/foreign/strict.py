@@ -18,7 +18,7 @@ from burnish.judge.draws import Trial
 from burnish.judge.foreign import chance, gradients
 from burnish.problem.problem import Domain
 from burnish.runtime import binding
-from burnish.torch_private import is_out_of_memory
+from burnish.torch_private import is_out_of_memory, pytree
 
 
 def _anywhere(noise: torch.Tensor) -> torch.Tensor:
@@ -31,7 +31,10 @@ def _rows_apart(noise: torch.Tensor) -> torch.Tensor:
 
 
 NEGATIVE = Trial("negative", lambda noise: noise.sub_(3).mul_(4))
-INTEGERS = Trial("small-integer", lambda noise: noise.round_().clamp_(-2, 2), exact=True)
+FAR = Trial("far negative", lambda noise: noise.sub_(4).mul_(128), slack=2**-12)
+"""Shows a maximum that padding leaks into. So far out, a fast exponential rightly loses digits."""
+INTEGERS = Trial("small-integer", lambda noise: noise.round_().clamp_(-2, 2), exact=True, slack=2**-16)
+"""The reference makes no error at all on these, where a transform such as Winograd's still rounds."""
 REPEATED = Trial("repeated", lambda noise: noise)
 """New inputs for the same weights."""
 RESCALED = Trial("rescaled example", lambda noise: noise)
@@ -40,6 +43,7 @@ SPECIALS = draws.TRIALS[-1]
 TRIALS = (
     *draws.TRIALS[:-1],
     NEGATIVE,
+    FAR,
     Trial("randomly shifted and scaled", _anywhere),
     Trial("unevenly scaled", _rows_apart),
     INTEGERS,
@@ -84,8 +88,19 @@ class StrictCase(Case):
 
     @functools.cached_property
     def outputs(self) -> list[Any]:
-        """The reference's, on the example."""
-        return [value for label, value in self._draw(draws.EXAMPLE, 1).reference.items() if label.startswith("output")]
+        """The reference's on the example, with tensors as stand-ins that take no memory."""
+        results = self._run(self.reference, Draw(draws.EXAMPLE, 0, self.tensors, self.inputs))
+        outputs = [value for label, value in results.items() if label.startswith("output")]
+        return pytree.tree_map_only(
+            torch.Tensor, lambda t: torch.empty((), dtype=t.dtype, device=t.device).expand(t.shape), outputs
+        )
+
+    def plan_memory(self) -> None:
+        """Both processes and the tray each hold a copy of the inputs and outputs, beside the oracle's in fp64."""
+        tensors = binding.tensors_in([self.inputs, self.outputs])
+        if tensors and tensors[0].is_cuda:
+            total = torch.cuda.get_device_properties(tensors[0].device).total_memory
+            self.cramped = 10 * sum(tensor.numel() * max(tensor.itemsize, 4) for tensor in tensors) > total
 
     @functools.cached_property
     def is_random(self) -> bool:
@@ -170,7 +185,7 @@ class StrictCase(Case):
         except Unfit as unfit:
             if str(unfit):
                 self.skipped[trial.name] = str(unfit)
-            return [], self._draw(draws.EXAMPLE, 1).basis
+            return [], ""
 
     def _draw(self, trial: Trial, count: int) -> Draw:
         if trial.shape is None and self._example:
@@ -188,7 +203,7 @@ class StrictCase(Case):
         draw = self.completed(Draw(trial, self.seeds(), tensors, inputs))
         if trial.exact and not _is_exact(draw):
             raise Unfit
-        if trial.shape is None:
+        if trial.shape is None and not self.cramped:
             self._example = draw
         return draw
 
@@ -232,6 +247,7 @@ class GradientCase(StrictCase):
             self.inputs.append(torch.randn_like(forward.outputs[place], memory_format=torch.contiguous_format))
             self.input_names.append(f"the gradient at output {place}")
             self.domains[self.input_names[-1]] = "real"
+        self.cramped = forward.cramped
 
     def differentiated(self, runner: Runner) -> Runner:
         """`runner` calls the reference's own module, in which the drawn weights must stay until the backward pass."""
