@@ -65,6 +65,10 @@ def profile(checker: Checker, problem: Problem, submission: Submission | None, r
     if ncu:
         if card is None:
             raise BurnishError("--ncu needs a GPU.")
+        if submission is not None and rules.sandbox:
+            raise BurnishError(
+                "Nsight Compute cannot read counters inside the sandbox. If you trust the candidate, pass --no-sandbox."
+            )
         tools.find("ncu")
     survey, ceilings = judge.survey(), checker.ceilings(problem)
     result = Profile(problem=problem.name, device=checker.workshop.machine.device, ceilings=ceilings, timings={})
@@ -104,12 +108,13 @@ def profile(checker: Checker, problem: Problem, submission: Submission | None, r
 
 
 def bound_of(graph: Graph, ceilings: Ceilings) -> Bound:
-    """Whichever would take longest by itself: moving the bytes, the products, or a launch for each operator."""
-    work = work_of(graph)
+    """Which takes longest in eager mode: the bytes that its operators move, its products, or its launches."""
+    work, calls = work_of(graph), [node for node in graph.nodes if not node.is_view]
+    moved = sum(work_of(region.graph).nbytes for node in calls if (region := _alone(graph, node)))
     costs: dict[Bound, float] = {
-        "memory": ceilings.floor(work.nbytes, 0, 0),
+        "memory": ceilings.floor(moved, 0, 0),
         "compute": ceilings.floor(0, work.half_flops, work.float_flops),
-        "launches": LAUNCH_SECONDS * sum(not node.is_view for node in graph.nodes),
+        "launches": LAUNCH_SECONDS * len(calls),
     }
     return max(costs, key=costs.__getitem__)
 

@@ -10,7 +10,6 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,10 +26,10 @@ _SETTLING_CALLS = 2
 """Compilers may start threads of their own during these."""
 
 
-def move_in(quarters: Quarters, *also_writable: Path) -> None:
+def move_in(quarters: Quarters) -> None:
     """Confine this process, and point everything that writes files at its own folders."""
     if quarters.sandboxed:
-        sandbox.confine([quarters.sources], [quarters.scratch, quarters.cache, *also_writable])
+        sandbox.confine([quarters.sources], [quarters.scratch, quarters.cache])
     os.chdir(quarters.sources)
     os.environ.update(dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(quarters.scratch)))
     for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH"):
@@ -52,6 +51,7 @@ class Cell:
         torch.backends.cudnn.benchmark = True
         if self.device != "cpu":
             torch.cuda.set_device(self.device)
+            torch.cuda.init()
         elif os.environ.get("TRITON_INTERPRET") == "1":
             self._count_interpreted()
         self.adapter = adapters.adapt(brief, self.quarters.sources)
@@ -111,12 +111,13 @@ class Cell:
         return inputs
 
     def call(self, mode: Mode, new_weights: bool, seed: int) -> Reply:
+        threads, poisoning = set(threading.enumerate()), guards.Poisoning()
         if mode == "plain" and self.inputs:
             self.stopwatch.rehearse(self.inputs)
         inputs, seconds = self._stage(mode, new_weights), 0.0
         given = [tensor for tensor in (*inputs, *self.adapter.places.values()) if tensor.layout == torch.strided]
-        threads, poisoning = set(threading.enumerate()), guards.Poisoning()
-        torch.manual_seed(seed)
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            generator.manual_seed(seed)  # `torch.manual_seed` runs enough Python to undo the rehearsal
         self.calls += 1
         if mode == "capture":
             return Reply(text="" if self.stopwatch.capture(inputs) else "it cannot be captured in a CUDA graph")

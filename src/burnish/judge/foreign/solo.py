@@ -1,6 +1,5 @@
 """One call of a candidate, or of the problem's own model, in a process for NVIDIA's tools to watch."""
 
-import contextlib
 import pickle
 import sys
 from pathlib import Path
@@ -8,12 +7,9 @@ from pathlib import Path
 import torch
 
 from burnish.judge import draws
-from burnish.judge.foreign import adapters, cell
+from burnish.judge.foreign import adapters, cell, guards
 from burnish.judge.foreign.examiner import brief_for
 from burnish.runtime import binding
-
-NCU_LOCKS = Path("/tmp/nvidia/nsight_compute")
-"""Nsight Compute takes its lock from inside the process that it watches."""
 
 
 def main(job: Path) -> None:
@@ -26,9 +22,8 @@ def main(job: Path) -> None:
     if submission is not None:
         tensors = {key: tensor.detach() for key, tensor in binding.named_tensors(instance.model).items()}
         brief = brief_for(instance, submission, names, tensors, [])
-        with contextlib.suppress(OSError):
-            NCU_LOCKS.mkdir(parents=True, exist_ok=True)
-        cell.move_in(quarters, NCU_LOCKS)
+        cell.move_in(quarters)
+        guards.BAND = 0  # to the sanitizer, a band is valid memory
         adapter = adapters.adapt(brief, quarters.sources)
         adapter.load(tensors)
         adapter.prepare()
