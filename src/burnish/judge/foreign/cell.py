@@ -114,6 +114,7 @@ class Cell:
         threads, poisoning = set(threading.enumerate()), guards.Poisoning()
         if mode == "plain" and self.inputs:
             self.stopwatch.rehearse(self.inputs)
+            self._compare_earlier([], [])  # and let go of them, so that the timed call reuses memory as a baseline does
         inputs, seconds = self._stage(mode, new_weights), 0.0
         given = [tensor for tensor in (*inputs, *self.adapter.places.values()) if tensor.layout == torch.strided]
         for generator in (torch.default_generator, *torch.cuda.default_generators):
