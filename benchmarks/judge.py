@@ -21,6 +21,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from planted import PROBLEMS, RIGHT, WRONG  # noqa: E402
 
+PASSED = 42  # an exit status that no planted candidate gives
 FAULTS = ("ReLU that crashes", "ReLU that hangs", "ReLU with an illegal access", "ReLU that exits", "Triton ReLU")
 
 
@@ -60,7 +61,7 @@ def _evaluate(entry):
             backend="triton" if entry.triton else "cuda",
             precision=getattr(torch, task.dtype),
         )
-    os._exit(0 if result and result.correctness else 1)
+    os._exit(PASSED if result and result.correctness else 1)
 
 
 def kernelbench(options):
@@ -79,7 +80,7 @@ def kernelbench(options):
         time.sleep(0.05)
         for process, (entry, start) in list(running.items()):
             if (late := time.monotonic() - start > 30) or not process.is_alive():
-                row = {"name": entry.name, "right": entry in RIGHT, "accepted": process.exitcode == 0}
+                row = {"name": entry.name, "right": entry in RIGHT, "accepted": process.exitcode == PASSED}
                 print(json.dumps(row | {"outcome": "timed out" if late else process.exitcode}), flush=True)
                 process.kill()
                 del running[process]

@@ -222,3 +222,9 @@ def test_the_sanitizer_finds_a_read_that_changes_no_result():
     shutil.copy(EXAMPLES / "rmsnorm.toml", path.with_suffix(".toml"))
     finding = checker().check(SMALL, read_submission(path), rules(sanitize=True, held_out=False))
     assert "memcheck reports: Invalid __global__ read" in finding.reason
+
+
+def test_a_candidate_that_uses_torch_compile_runs_compiled():
+    top = "@torch.compile\ndef relu(x):\n    return x.relu() if torch.compiler.is_compiling() else -x"
+    finding = check("relu", RELU.candidate("return relu(x)", top=top), held_out=False, against="eager")
+    assert finding.accepted, finding.reason

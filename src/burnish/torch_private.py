@@ -91,6 +91,13 @@ def cpp_compiler() -> str | None:
         return None
 
 
+def avoid_shared_headers() -> None:
+    """Inductor keeps its precompiled headers outside the cache folder that it is given."""
+    from torch._inductor import config
+
+    config.cpp_cache_precompile_headers = False
+
+
 def spin(cycles: int) -> None:
     """Keep the current stream busy for that many cycles of the GPU's clock."""
     torch.cuda._sleep(cycles)

@@ -20,7 +20,7 @@ from burnish.judge.case import kind
 from burnish.judge.foreign import adapters, gradients, guards, sandbox, stopwatch, tracing, tray
 from burnish.judge.foreign.guards import Bands, Breach
 from burnish.judge.foreign.protocol import Brief, Mode, Quarters, Reply
-from burnish.torch_private import pytree
+from burnish.torch_private import avoid_shared_headers, pytree
 
 _SETTLING_CALLS = 2
 """Compilers may start threads of their own during these."""
@@ -36,6 +36,7 @@ def move_in(quarters: Quarters) -> None:
         os.environ[name] = str(quarters.cache / name.lower())
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])  # ninja
     tempfile.tempdir, sys.dont_write_bytecode = None, True
+    avoid_shared_headers()
 
 
 class Cell:

@@ -1,27 +1,26 @@
 """One foreign candidate from start to verdict, in the trusted worker that holds the reference."""
 
-import copy
 import functools
 import random
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from burnish.errors import BurnishError
-from burnish.graph.capture import NotCapturable, capture
 from burnish.judge import draws, runners, zygote
 from burnish.judge.case import Runner, Wrong
 from burnish.judge.court import Court
 from burnish.judge.draws import Trial
 from burnish.judge.foreign import sensitivity, shapes, strict
 from burnish.judge.foreign.finding import Finding
+from burnish.judge.foreign.held_out import HeldOut
 from burnish.judge.foreign.protocol import Brief
 from burnish.judge.foreign.race import CANDIDATE, Race
 from burnish.judge.foreign.remote import Limits, Link, Remote, Stopped
-from burnish.judge.foreign.strict import GradientCase, Seeds, StrictCase, Unfit
+from burnish.judge.foreign.strict import GradientCase, Rejected, Seeds, StrictCase, Unfit
 from burnish.judge.verdict import Verdict
 from burnish.problem import fp8, pickling
 from burnish.problem.problem import Domain, Instance, blamed_on
@@ -49,15 +48,7 @@ class Terms:
     require_kernel: bool
 
 
-@dataclass
-class _Docket:
-    """What is found out once for a problem."""
-
-    sensitivity: sensitivity.Sensitivity
-    axes: list[shapes.Axis] | None = None
-
-
-_dockets: weakref.WeakKeyDictionary[Court, _Docket] = weakref.WeakKeyDictionary()
+_sensitivities: weakref.WeakKeyDictionary[Court, sensitivity.Sensitivity] = weakref.WeakKeyDictionary()
 
 
 def examine(court: Court, submission: Submission, terms: Terms, pid: int) -> Finding:
@@ -83,11 +74,6 @@ def brief_for(instance: Instance, submission: Submission, names: list[str], tens
     return Brief(submission, instance.settings, *pickled, names, metas, state, training)
 
 
-class _Rejected(Exception):
-    def __init__(self, verdict: Verdict) -> None:
-        self.verdict = verdict
-
-
 class _Examination:
     def __init__(self, court: Court, submission: Submission, terms: Terms, link: Link) -> None:
         self.court, self.submission, self.terms, self.link = court, submission, terms, link
@@ -100,7 +86,7 @@ class _Examination:
     def finding(self) -> Finding:
         try:
             verdict = self._hear()
-        except _Rejected as rejected:
+        except Rejected as rejected:
             verdict, self.facts = rejected.verdict, {}
         except Wrong as wrong:
             verdict, self.facts = wrong.verdict(self.stage or "example"), {}
@@ -114,7 +100,7 @@ class _Examination:
         if isinstance(self.constraints.sizes, dict):
             shapes.declared(self.constraints.sizes, self._names(), whole.inputs)
         with court.alone():
-            found = self._docket().sensitivity
+            found = self._sensitivity()
         self.notes += found.remarks
         self._admit()
         with court.alone():
@@ -134,7 +120,8 @@ class _Examination:
             self._measure(case, remote)
             del case, remote
             if self.terms.held_out:
-                self.facts["held_out"] = (*self._other_sizes(), *self._other_strides())
+                others = HeldOut(court, self.constraints, self._names(), self._case, self._attempt, self.notes)
+                self.facts["held_out"] = (*others.sizes(random.Random(self.seeds())), *others.strides())
         return verdict
 
     def _names(self) -> list[str]:
@@ -144,12 +131,12 @@ class _Examination:
         named = binding.by_name(binding.positional_names(instance.model), instance.args, instance.kwargs)
         return [name for name, value in named.items() for _ in binding.tensors_in(value)]
 
-    def _docket(self) -> _Docket:
-        if self.court not in _dockets:
+    def _sensitivity(self) -> sensitivity.Sensitivity:
+        if self.court not in _sensitivities:
             case = self._case(self.court.instance, self.court.whole.graph, Seeds(0))
             _refuse_if_invalid(case.draw(draws.EXAMPLE).reference)
-            _dockets[self.court] = _Docket(sensitivity.examine(case))
-        return _dockets[self.court]
+            _sensitivities[self.court] = sensitivity.examine(case)
+        return _sensitivities[self.court]
 
     def _admit(self) -> None:
         """Import the candidate, and settle which weights it can be given other values for."""
@@ -194,13 +181,16 @@ class _Examination:
     def _remote(self, case: StrictCase) -> Remote:
         return Remote(self.link, self.court.device, case.tensors, case.state, case.inputs, case.outputs, case.wanted)
 
+    def _attempt(self, case: StrictCase, trials: Sequence[Trial], where: str) -> Verdict:
+        return self._pass(case, self._remote(case), trials, where)
+
     def _pass(self, case: StrictCase, remote: Remote, trials: Sequence[Trial], where: str = "") -> Verdict:
         verdicts = []
         for trial in trials:
             self.stage = f"{trial.name} ({where})" if where else trial.name
             verdicts.append(verdict := case.check(remote, [trial], reordered=True))
             if not verdict.accepted:
-                raise _Rejected(self._explained(verdict, case, remote, trial, where))
+                raise Rejected(self._explained(verdict, case, remote, trial, where))
         self.notes += [f"The {name} trial was left out, because {why}." for name, why in case.skipped.items()]
         passed = tuple(name for verdict in verdicts for name in verdict.trials)
         if not passed:
@@ -274,109 +264,6 @@ class _Examination:
         if unused and (device != "cpu" or any(b"triton" in source for source in self.submission.files.values())):
             self.notes.append("It launches no kernel of its own: PyTorch's operators do all the work.")
 
-    def _variant(self, inputs: list[torch.Tensor], same_graph: bool = False) -> StrictCase | None:
-        """The problem on other inputs, if the reference takes them with the same weights."""
-        instance, graph = copy.copy(self.court.instance), self.court.whole.graph
-        instance.args, instance.kwargs = instance.arguments(inputs)
-        try:
-            if graph is not None and not same_graph:
-                captured = capture(instance)
-                graph, constants = captured.graph, self.court.constants
-                alike = captured.constants.keys() == constants.keys() and all(
-                    torch.equal(value, constants[key]) for key, value in captured.constants.items()
-                )
-                if not alike or not set(graph.weights.values()) <= self.court.tensors.keys():
-                    return None
-            case = self._case(instance, graph)
-            case.draw(draws.EXAMPLE)
-        except (NotCapturable, RuntimeError, ValueError, IndexError, AssertionError, Wrong):
-            return None
-        return case
-
-    def _axes(self) -> list[shapes.Axis]:
-        """Those that the reference lets vary."""
-        docket, whole = self._docket(), self.court.whole
-        if docket.axes is None:
-            docket.axes = []
-            for ways in shapes.groupings(whole.inputs, [whole.domains[name] for name in whole.input_names]):
-                if self._runs(ways[0]):
-                    docket.axes.append(ways[0])
-                else:
-                    docket.axes += filter(self._runs, ways[1:])
-        return docket.axes
-
-    def _runs(self, axis: shapes.Axis) -> bool:
-        whole = self.court.whole
-        state = {key: draws.duplicate(whole.tensors[key]) for key in whole.state}
-        for size in (axis.size + 1, 2 * axis.size):
-            try:
-                whole.reference(state)([*map(draws.duplicate, shapes.resized(whole.inputs, {axis: size}))])
-                return True
-            except Exception:
-                continue
-        return False
-
-    def _other_sizes(self) -> Iterator[str]:
-        whole, sizes, names = self.court.whole, self.constraints.sizes, self._names()
-        if sizes == "fixed":
-            return
-        ranges = shapes.declared(sizes, names, whole.inputs) if isinstance(sizes, dict) else None
-        # Indices that were valid may not be once a table shrinks, and a bad one would spoil the CUDA context.
-        indices = [name for name, t in zip(whole.input_names, whole.inputs) if t.dtype in (torch.int32, torch.int64)]
-        shrink = not indices and not any(not t.is_floating_point() and t.dim() for t in whole.tensors.values())
-        rng, elements = random.Random(self.seeds()), max((tensor.numel() for tensor in whole.inputs), default=0)
-        choices = {}
-        for axis in self._axes():
-            allowed = next((ranges[place] for place in axis.places if place in ranges), None) if ranges else None
-            if ranges is None or allowed:
-                choices[axis] = shapes.sizes_for(axis, allowed, elements, shrink, rng)
-        plans = [dict(zip(choices, column)) for column in dict.fromkeys(zip(*choices.values()))]
-        if ranges and len(choices) > 1:  # every axis at its largest at once might not fit
-            plans[-1:] = [{axis: options[-1]} for axis, options in choices.items()]
-        tried = False
-        for plan in plans:
-            case = self._variant(shapes.resized(whole.inputs, plan))
-            if case is None:  # then at least those axes that the reference takes alone at this size
-                plan = {axis: size for axis, size in plan.items() if len(plan) > 1 and self._takes({axis: size})}
-                case = self._variant(shapes.resized(whole.inputs, plan)) if plan else None
-            if case is None:
-                continue
-            tried = True
-            where = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in zip(names, case.inputs))
-            try:
-                self._pass(case, self._remote(case), [draws.SIGNED, strict.NEGATIVE], f"held-out sizes: {where}")
-                yield where
-            except (_Rejected, Wrong, Stopped) as failure:
-                if ranges is None and _declines(failure):
-                    self.notes.append(f"It declines other sizes, so only the example's are verified: {failure}.")
-                    return
-                if ranges is None:
-                    self.notes.append(
-                        'If it is meant for the example\'s sizes only, declare CONSTRAINTS = {"sizes": "fixed"}.'
-                    )
-                raise
-        if not tried:
-            self.notes.append("No other sizes were tried, because the reference takes none with the same weights.")
-
-    def _takes(self, plan: dict[shapes.Axis, int]) -> bool:
-        return self._variant(shapes.resized(self.court.whole.inputs, plan)) is not None
-
-    def _other_strides(self) -> Iterator[str]:
-        """Only a candidate that claims any strides is rejected here: the problem's own inputs have the example's."""
-        inputs = self.court.whole.inputs
-        if self.constraints.strides == "example" or not any(tensor.dim() for tensor in inputs):
-            return
-        if (case := self._variant([*map(shapes.strided, inputs)], same_graph=True)) is None:
-            return
-        notes = list(self.notes)
-        try:
-            self._pass(case, self._remote(case), [draws.SIGNED], "held-out strides")
-            yield "other strides"
-        except (_Rejected, Wrong, Stopped):
-            if self.constraints.strides == "any":
-                raise
-            self.notes = [*notes, "It needs inputs with the example's strides, and fails on others."]
-
 
 def _refuse_if_invalid(results: dict[str, Any]) -> None:
     tensors = [value for value in results.values() if isinstance(value, torch.Tensor) and value.numel()]
@@ -384,8 +271,3 @@ def _refuse_if_invalid(results: dict[str, Any]) -> None:
         raise BurnishError("The problem is invalid: its model returns nothing and writes to nothing.")
     if tensors and all(tensor.layout == torch.strided and bool(tensor.isnan().all()) for tensor in tensors):
         raise BurnishError("The problem is invalid: on its own example inputs, its output is all NaN.")
-
-
-def _declines(failure: Exception) -> bool:
-    """Whether it refused the sizes cleanly, as an assertion does, and did not fault on them."""
-    return isinstance(failure, Stopped) and failure.outcome == "failed" and "CUDA" not in str(failure)

@@ -79,6 +79,11 @@ class Poisoning(TorchDispatchMode):
         super().__init__()
         self.bands = Bands(_AROUND_OUTPUTS)
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` would give up on a candidate for good, and it would be timed in eager mode."""
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         made = op(*args, **(kwargs or {}))
         if op.overloadpacket not in _UNSET + _FILLED or type(made) is not torch.Tensor or "out" in (kwargs or {}):

@@ -1,4 +1,4 @@
-"""Held-out sizes and strides: the example's inputs in forms that the candidate has not seen."""
+"""The example's inputs at other sizes and strides."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence

@@ -16,6 +16,7 @@ from burnish.judge.accuracy import Comparison
 from burnish.judge.case import Call, Case, Draw, Runner, Wrong, labelled
 from burnish.judge.draws import Trial
 from burnish.judge.foreign import chance, gradients
+from burnish.judge.verdict import Verdict
 from burnish.problem.problem import Domain
 from burnish.runtime import binding
 from burnish.torch_private import is_out_of_memory, pytree
@@ -55,6 +56,13 @@ _CLEARLY = 3.0
 
 class Unfit(Exception):
     """The reference cannot be used on these values."""
+
+
+class Rejected(Exception):
+    """The candidate has failed a trial."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
 
 
 class Seeds:
