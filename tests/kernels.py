@@ -23,7 +23,7 @@ SPECIAL = (draws.EXAMPLE, draws.TRIALS[-1])
 
 
 class Subject:
-    def __init__(self, model, *inputs, card=CARD):
+    def __init__(self, model, *inputs, card=CARD, tf32=False):
         model = binding.as_module(model).to(DEVICE)
         self.inputs = [tensor.to(DEVICE) for tensor in inputs]
         instance = Instance(model, tuple(self.inputs), {}, Settings(device=DEVICE))
@@ -35,7 +35,9 @@ class Subject:
             graph, {name: draws.duplicate(t) for name, t in bind(graph, self.tensors, self.inputs).items()}
         )
         self.layout = cut(self.graph, Coverage(self.graph))
-        self.compilers = {r.graph.digest: RegionCompiler(r.graph, card) for r in self.layout.regions if r.reads}
+        self.compilers = {
+            r.graph.digest: RegionCompiler(r.graph, card, (False, tf32)) for r in self.layout.regions if r.reads
+        }
         state = list(graph.state.values())
         fixed = dict.fromkeys(captured.constants, "fixed")
         self.case = Case(
@@ -94,3 +96,12 @@ def launches(candidate):
     """The kernels that one call launches."""
     runs = (text[text.index("def run(") :] for text in candidate.modules.values())
     return [line.split("[")[0].strip() for run in runs for line in run.splitlines() if ",)](" in line]
+
+
+class Then(torch.nn.Module):
+    def __init__(self, layer, after, before=lambda x: x):
+        super().__init__()
+        self.layer, self.after, self.before = layer, after, before
+
+    def forward(self, x):
+        return self.after(self.layer(self.before(x)))
