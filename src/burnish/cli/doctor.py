@@ -47,7 +47,7 @@ def doctor(as_json: shared.Json = False) -> None:
         "Write untimed kernels with --target": f"yes: {', '.join(cards.TARGETS)}" if triton else "no: it needs Triton",
         "Optimize for the CPU": "yes" if cpp else "yes, but without torch.compile, which needs a C++ compiler",
         "Sandbox for foreign code": f"no: {obstacle}" if (obstacle := sandbox.obstacle()) else "yes",
-        "Check .cu files": "yes" if gpus and _installed("cuda-core") else "no: it needs a GPU, and burnish[cuda]",
+        "Check .cu files": "yes" if gpus and _installed("cuda-core") else "no: it needs a GPU, and cuda-core",
     }
     if as_json:
         shared.show_json(facts)

@@ -17,7 +17,7 @@ def compile_file(path: Path, kernels: Sequence[str], capability: tuple[int, int]
         from cuda import pathfinder
         from cuda.core import Program, ProgramOptions
     except ImportError as error:
-        raise ImportError("a .cu file needs cuda-core: pip install 'burnish[cuda]'") from error
+        raise ImportError("a .cu file needs cuda-core: pip install cuda-core") from error
 
     folders = [str(path.parent)]
     for library in ("cudart", "cccl"):

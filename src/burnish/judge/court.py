@@ -219,4 +219,7 @@ def convene(problem: Problem, card: Card | None, lock: Path) -> None:
 
 def hear(method: Callable[..., Any], *args: Any) -> Any:
     """Call a method of this worker's `Court`."""
-    return method(_court, *args)
+    result = method(_court, *args)
+    if _court is not None and _court.device != "cpu":
+        torch.cuda.empty_cache()  # of what the method itself still held when it gave up the GPU
+    return result

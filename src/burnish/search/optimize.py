@@ -118,11 +118,7 @@ def _refuse_if_too_large(graph: Graph, budget: float) -> None:
 def _compile_baselines(judge: Judge, names: Sequence[str]) -> dict[str, str]:
     """Why each that failed did."""
     verdicts = {name: judge.compile_baseline(name, BASELINE_SECONDS) for name in names}
-    return {
-        name: f"{verdict.outcome}: {verdict.reason.partition(' Set TORCHDYNAMO')[0]}"
-        for name, verdict in verdicts.items()
-        if verdict
-    }
+    return {name: f"{verdict.outcome}: {verdict.reason}" for name, verdict in verdicts.items() if verdict}
 
 
 def _verified_plan(planner: Planner, patience: float) -> tuple[Candidate | None, Verdict | None]:

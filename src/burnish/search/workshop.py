@@ -43,6 +43,7 @@ class Workshop:
             torch=str(torch.__version__),
             triton=importlib.metadata.version("triton") if cards.has_triton() else None,
         )
+        self._ceilings: Ceilings | None = None
         self._lock = threading.Lock()
         self._nurseries: list[Nursery] = []
         self.builders: Builders | None = None
@@ -64,10 +65,17 @@ class Workshop:
         return Judge(problem, self.card, self._nurseries[-1], self.store.home)
 
     def ceilings(self, judge: Judge) -> Ceilings:
-        key = f"ceilings of {self.machine.device}"
-        if (known := self.store.fact(key)) is None:
-            self.store.save_fact(key, known := judge.ceilings().model_dump_json())
-        return Ceilings.model_validate_json(known)
+        """A CPU may be busy with other work, so it is measured in every run, and its best figures are kept."""
+        if self._ceilings is None:
+            key = f"ceilings of {self.machine.device}"
+            found = [Ceilings.model_validate_json(known)] if (known := self.store.fact(key)) else []
+            if not found or self.device == "cpu":
+                found.append(judge.ceilings())
+            self._ceilings = Ceilings(
+                **{name: max(getattr(one, name) for one in found) for name in Ceilings.model_fields}
+            )
+            self.store.save_fact(key, self._ceilings.model_dump_json())
+        return self._ceilings
 
     def __enter__(self) -> Self:
         return self
