@@ -3,10 +3,10 @@
 import statistics
 
 import pytest
-from commands import DENSE, burnish, burnish_json, write
+from commands import DENSE, ROOT, burnish, burnish_json, write
 
 from burnish import BurnishError
-from burnish.search.bench import read_records
+from burnish.search.bench import read_records, summarise
 
 
 def test_shards_merge_and_resume(tmp_path):
@@ -29,6 +29,13 @@ def test_shards_merge_and_resume(tmp_path):
     assert summary["geomean"] == pytest.approx(statistics.geometric_mean([shards[0][0]["speedup"], 1]))
     assert len(read_records([merged])) == 2
     assert "Failed: deeper/b[red]" in burnish("bench", "--results", files[0], "--results", files[1]).stdout
+
+
+def test_the_published_results_still_open():
+    records = read_records([ROOT / "benchmarks/kernelbench-matmul-h100.jsonl"])
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    assert len(records) == 24
+    assert all(f"geomean {summary.geomean:.2f}x" in page for summary in summarise(records.values()))
 
 
 def test_a_file_that_holds_something_else_is_not_written_to(tmp_path):

@@ -51,6 +51,7 @@ def test_the_manifest(made):
     assert manifest["machine"]["target"] == "NVIDIA H100" and manifest["timed"] is False
     assert manifest["interface"]["inputs"] == {"x": "bfloat16[40, 24]"}
     assert 0 < manifest["errors"]["ours"] < 2 * manifest["errors"]["reference"]
+    assert "\n\n| region " in (made[0] / "fast/report.md").read_text()
     assert {"plan.py", "region_0.py", "report.md", "test_package.py"} <= manifest["files"].keys()
 
 

@@ -231,9 +231,10 @@ class ProductGroup(Group):
         self.cuts: dict[Axis, tuple[Axis, Axis]] = {}  # which run, and where in it
         axes, stage = (product.batch, product.m, product.n), product.stage
         sums = Tensor("total", Meta.dense(tuple(axis.extent for axis in axes), FLOAT))
-        self.total: Expr = sums[indices_of(axes)]
-        self.members = {stage.target: Member(stage, stage.target[product.at], product.finished(self.total))}
-        vars(self).update(vars(self.substituted(tiling.mapping)))
+        total = sums[indices_of(axes)]
+        self.total = rewrite(total, tiling.mapping)
+        place = stage.target[[index.substituted(tiling.mapping) for index in product.at]]
+        self.members = {stage.target: Member(stage, place, rewrite(product.finished(total), tiling.mapping))}
 
     def substituted(self, mapping: Mapping[Axis, Index]) -> Self:
         twin = super().substituted(mapping)

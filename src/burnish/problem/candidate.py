@@ -34,10 +34,6 @@ class Candidate(BaseModel):
     def digest(self) -> str:
         return digest(self.source, sorted(self.modules.items()))
 
-    @property
-    def uses_triton(self) -> bool:
-        return any("import triton" in source for source in (self.source, *self.modules.values()))
-
     def load(self) -> types.ModuleType:
         """Import the source into this process."""
         name = f"burnish_candidate_{self.digest}"

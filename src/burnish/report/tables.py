@@ -1,6 +1,5 @@
 """Tables for the terminal, and the same as Markdown for a package's report. Users' text is never read as markup."""
 
-import io
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -83,12 +82,15 @@ def _remarks(result: Result) -> list[str]:
         lines += [f"Rewrites: {', '.join(result.candidate.rewrites)}."] * bool(result.candidate.rewrites)
         lines.append(f"Errors are against {result.verdict.basis}. Trials passed: {', '.join(result.verdict.trials)}.")
         lines += [f"Left to PyTorch: {', '.join(result.left_to_pytorch)}."] * bool(result.left_to_pytorch)
+    plain = {name: timing.plain for name, timing in result.timings.items() if timing.plain}
+    if result.winner == "plan" and plain and 1.05 * min(plain.values()) < plain[OURS]:
+        lines.append("As one plain call it is slower, for the host's launches. Use a CUDA graph to get the gain.")
     lines += [f"{name} {reason}" for name, reason in result.failures.items()] + result.notes
     lines += ["The budget ran out, so a larger --budget may find more."] * result.exhausted
     return [*lines, "From the store." if result.from_store else f"Found in {result.seconds:.1f} s, baselines aside."]
 
 
-def result_view(result: Result, style: box.Box = box.SIMPLE_HEAD, most_regions: int | None = 8) -> RenderableType:
+def result_view(result: Result, style: box.Box = box.SIMPLE_HEAD, most_regions: int | None = 8) -> Group:
     parts: list[RenderableType] = [
         Text(f"{result.problem} on {result.machine.target or result.machine.device}", "bold"),
         table(["", "time", "against eager", "plain call", "extra memory", "error"], _timing_rows(result), style),
@@ -108,16 +110,14 @@ def result_view(result: Result, style: box.Box = box.SIMPLE_HEAD, most_regions: 
 
 
 def markdown(result: Result) -> str:
-    console = Console(file=(text := io.StringIO()), width=10000, color_system=None)
-    console.print(result_view(result, box.MARKDOWN, None))
-    lines = [line.rstrip() for line in text.getvalue().replace("<", "&lt;").splitlines() if line.strip()]
-    machine = result.machine
-    lines.append(f"Burnish {machine.burnish}, PyTorch {machine.torch}, Triton {machine.triton or 'absent'}.")
-    starts = [
-        line.startswith("|") and not following.startswith("|-") and previous.startswith("|")
-        for previous, line, following in zip(["", *lines], lines, [*lines[1:], ""])
-    ]
-    return "# " + "".join("\n" * (not joined) + line + "\n" for line, joined in zip(lines, starts)).lstrip()
+    console, machine = Console(width=10000, color_system=None), result.machine
+    blocks = []
+    for part in result_view(result, box.MARKDOWN, None).renderables:
+        with console.capture() as captured:
+            console.print(part)
+        blocks.append(captured.get().strip().replace("<", "&lt;"))
+    blocks.append(f"Burnish {machine.burnish}, PyTorch {machine.torch}, Triton {machine.triton or 'absent'}.")
+    return "# " + "\n\n".join(blocks) + "\n"
 
 
 def bench_view(records: Sequence[Record]) -> RenderableType:

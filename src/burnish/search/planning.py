@@ -39,6 +39,10 @@ class Planner:
     layout: Layout = field(init=False)
 
     def search(self) -> None:
+        if self.workshop.card and not self.workshop.generates:
+            self.notes.append(
+                "No kernels were generated: that needs Triton, and NVIDIA compute capability 8.0 or more."
+            )
         self._rewrite()
         self.layout = cut(self.graph, Coverage(self.graph) if self.workshop.generates else lambda node: False)
         tf32 = self.survey.tf32 if self.workshop.timed else (False, False)  # the reference on a CPU has no TF32
@@ -130,6 +134,11 @@ class Planner:
             if winner := tuner.winner():
                 self.chosen[key], report.after = winner
                 report.chosen = winner[0].name
+            elif tuner.tried and not tuner.times:
+                _, first = next(iter(tuner.tried.values()))
+                self.notes.append(
+                    f"No kernel for {report.label} passed. The first was {first.outcome}: {first.reason}."
+                )
             del gaps[key]
 
     def _noting(self, report: RegionResult) -> Callable[[Trial], None]:
