@@ -1,6 +1,9 @@
 """The contraction skeleton, against eager."""
 
+import ast
 import dataclasses
+import math
+import re
 
 import pytest
 import torch
@@ -117,6 +120,30 @@ def test_cross_entropy_never_stores_the_logits():
         *(randn(70, 32).bfloat16(), randn(200, 32).bfloat16() / 4, labels),
     )
     assert "(70, 200)" not in subject.assert_right(subject.with_contraction(BASE)).modules["region_0"]
+
+
+def token_losses(logits, labels):
+    return logits.logsumexp(-1) - logits.gather(-1, labels[..., None])[..., 0]
+
+
+NEVER_STORED = {
+    "cdist": lambda h, w, y: tuple(torch.cdist(h.flatten(0, 1), w).min(1)),
+    "cosine": lambda h, w, y: (F.normalize(h, dim=-1) @ F.normalize(w, dim=-1).T).argmax(-1),
+    "nearest of each column": lambda h, w, y: torch.einsum("btd,vd->vbt", h, w).flatten(1).amax(1),
+    "gather": lambda h, w, y: token_losses(h @ w.T, y),
+    "log_softmax": lambda h, w, y: -(h @ w.T / 0.7).log_softmax(-1).gather(2, y[..., None]).mean(),
+    "soft cap": lambda h, w, y: F.cross_entropy((30 * torch.tanh(F.linear(h, w) / 30)).flatten(0, 1), y.flatten()),
+    "classes second": lambda h, w, y: F.cross_entropy(F.linear(h, w).transpose(1, 2), y, reduction="none"),
+}
+
+
+@pytest.mark.parametrize("name", NEVER_STORED)
+def test_other_spellings_never_store_the_product(name):
+    subject = Subject(NEVER_STORED[name], randn(3, 23, 41), randn(203, 41) / 6, torch.randint(203, (3, 23)))
+    assert subject.left_to_pytorch == []
+    text = subject.assert_right(subject.with_contraction(SPLIT)).modules["region_0"]
+    allocations = re.findall(r"torch.empty(?:_strided)?\(\s*(\(.*?\))", text)
+    assert max(math.prod(ast.literal_eval(shape)) for shape in allocations) < 66 * 203
 
 
 def wide_range():

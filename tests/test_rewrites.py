@@ -16,12 +16,14 @@ def normed(layer, norm):
 
 
 REWRITTEN = {
+    "slice_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: y.tanh()[:, -1]), randn(7, 5, 9)),
     "sum_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: y.sum(1)), randn(70, 9)),
     "reorder_products": lambda: (lambda q, k, v: q @ k.mT @ v, *(randn(2, 60, 5) for _ in range(3))),
     "fold_batch_norm": lambda: (normed(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8)), randn(2, 3, 9, 9)),
     "channels_last": lambda: (normed(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), randn(2, 3, 9, 9)),
 }
 DECLINED = {
+    "slice_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: y.softmax(1)[:, -1]), randn(7, 5, 9)),
     "sum_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: (y * y.flip(1)).sum(1)), randn(70, 9)),
     "reorder_products": lambda: (lambda q, k, v: ((s := q @ k.mT) @ v, s), *(randn(2, 60, 5) for _ in range(3))),
     "fold_batch_norm": lambda: (normed(nn.Linear(9, 8), nn.BatchNorm1d(8)), randn(2, 8, 9)),
@@ -70,3 +72,19 @@ def test_sums_move_in_front_of_a_linear_map(name, dtype):
 def test_batch_norm_folds_into_a_transposed_convolution():
     subject = Subject(normed(nn.ConvTranspose2d(3, 8, 3, 2), nn.BatchNorm2d(8)), randn(2, 3, 9, 9))
     subject.assert_right(source.as_pytorch(rewrites.apply(subject.graph, rewrites.REWRITES["fold_batch_norm"])))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: Then(nn.Linear(20, 90), lambda y: (2 * y.float())[:, :-1].logsumexp(-1)),
+        lambda: Then(nn.Linear(20, 90), lambda y: y[..., 3:60:2]),
+        lambda: Then(nn.Linear(20, 90, bias=False), lambda y: y[1:, 2][:, :7]),
+        lambda: lambda x: (x @ x[0].T.contiguous())[-1],
+    ],
+)
+def test_only_the_kept_part_of_a_product_is_computed(model):
+    subject = Subject(model(), randn(4, 33, 20))
+    changed = rewrites.apply(subject.graph, rewrites.REWRITES["slice_before_product"])
+    assert work_of(changed).float_flops < work_of(subject.graph).float_flops
+    subject.assert_right(source.as_pytorch(changed), TRIALS)

@@ -28,6 +28,7 @@ def _root(version: bool = typer.Option(False, "--version", callback=_show_versio
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every locale has a µ
     try:
         app(prog_name="burnish")
     except BurnishError as error:

@@ -58,6 +58,8 @@ def bench(
             )
     elif results:
         records = list(read_records(results).values())
+        if not records:
+            raise BurnishError(f"There are no results in {', '.join(map(str, results))}.")
     else:
         raise BurnishError("Name some problem files or folders, or results files with --results.")
     if as_json:

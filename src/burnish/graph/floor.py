@@ -10,7 +10,7 @@ from burnish.graph.execute import call, on_meta
 from burnish.graph.graph import Graph, Node, Ref, names_in
 
 CONTRACTIONS = frozenset(
-    """linear matmul mm bmm mv dot addmm addmv baddbmm einsum convolution conv1d conv2d conv3d
+    """linear matmul mm bmm mv dot addmm addmv baddbmm einsum cdist convolution conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d""".split()
 )
 _GATHERS = ("embedding", "index", "index_select", "gather")

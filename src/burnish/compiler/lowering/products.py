@@ -7,6 +7,7 @@ from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Tensor, op, rounded
 from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
 from burnish.compiler.lowering.movement import At
+from burnish.compiler.lowering.reducing import Along
 from burnish.problem.tensors import Meta
 
 
@@ -34,3 +35,28 @@ def _add_product(
 @rule("mm.default", "bmm.default")
 def _product(lowering: Lowering, out: Meta, a: Tensor, b: Tensor) -> Tensor:
     return _add_product(lowering, out, None, a, b, 0, 1)
+
+
+@rule("cdist")
+def _distances(lowering: Lowering, out: Meta, x: Tensor, y: Tensor, p: float, mode: int | None) -> Tensor:
+    """|x - y|² = |x|² + |y|² - 2 x·y, wherever PyTorch itself uses that form, which cancels for close points."""
+    by_product = mode == 1 or (not mode and max(x.shape[-2], y.shape[-2]) > 25)
+    if p != 2 or not by_product:
+        raise Unsupported("a distance that is no product")
+
+    def squares(points: Tensor) -> Tensor:
+        return Along(points, -1).reduce(lowering, "sum", lambda value, _: (value * value,))[0]
+
+    def dots(at: At) -> Expr:
+        def factors(k: Index) -> tuple[Expr, Expr]:
+            return broadcast(x, (*at[:-1], k), FLOAT), broadcast(y, (*at[:-2], at[-1], k), FLOAT)
+
+        return contract(out, x.shape[-1], lowering.tf32_products, factors)
+
+    xx, yy, xy = squares(x), squares(y), lowering.define(Meta.dense(out.shape, FLOAT), dots)
+
+    def value(at: At) -> Expr:
+        lengths = broadcast(xx, at, FLOAT) + broadcast(yy, (*at[:-2], at[-1], at[-2]), FLOAT)
+        return op("sqrt", op("maximum", lengths - 2 * xy[at], 0.0))
+
+    return lowering.define(out, value)

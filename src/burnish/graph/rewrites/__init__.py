@@ -10,11 +10,13 @@ import torch
 from burnish.graph.graph import Graph, Ref, rename
 from burnish.graph.rewrites.chains import reorder_products
 from burnish.graph.rewrites.editor import Editor, Rewrite
+from burnish.graph.rewrites.slices import slice_before_product
 from burnish.graph.rewrites.sums import sum_before_product
 from burnish.graph.rewrites.weights import channels_last, fold_batch_norm
 
 REWRITES: dict[str, Rewrite] = {
-    rule.__name__: rule for rule in (reorder_products, fold_batch_norm, sum_before_product, channels_last)
+    rule.__name__: rule
+    for rule in (slice_before_product, reorder_products, fold_batch_norm, sum_before_product, channels_last)
 }
 
 

@@ -54,6 +54,10 @@ class Editor:
             self.frozen.update(node.outputs)
         return Ref(node.outputs[0])
 
+    def again(self, node: Node, /, *args: Any, **kwargs: Any) -> Ref:
+        """The same operator as `node`, on other arguments."""
+        return self.add(node.target.removeprefix("torch.ops.aten."), *args, **kwargs)
+
     def wide(self, value: Ref) -> Ref:
         """In fp32 at least, so that several steps can be rounded once."""
         return self.cast(value, torch.promote_types(self.meta(value).dtype, torch.float32))

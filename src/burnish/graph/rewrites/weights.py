@@ -32,8 +32,7 @@ def fold_batch_norm(editor: Editor, node: Node) -> Ref | None:
     scaled = editor.add(
         "mul.Tensor", weight, editor.add("reshape.default", scale, [-1] + [1] * (rank - 1 - transposed))
     )
-    op = layer.target.removeprefix("torch.ops.aten.")
-    return editor.add(op, source, editor.cast(scaled, dtype), editor.cast(shift, dtype), *options)
+    return editor.again(layer, source, editor.cast(scaled, dtype), editor.cast(shift, dtype), *options)
 
 
 def channels_last(editor: Editor, node: Node) -> Ref | None:
@@ -45,4 +44,4 @@ def channels_last(editor: Editor, node: Node) -> Ref | None:
     if not editor.is_frozen(weight) or len(editor.meta(x).shape) != len(editor.meta(weight).shape):
         return None
     weight = editor.add("clone.default", weight, memory_format=layout)
-    return editor.add(node.target.removeprefix("torch.ops.aten."), x, weight, *options, **node.kwargs)
+    return editor.again(node, x, weight, *options, **node.kwargs)
