@@ -58,15 +58,10 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
     A keyword that names a field of `Options` is an option, unless the model has a parameter of that name. Options may
     also come together, as `burnish_options=Options(...)`. Every other keyword is an input.
     """
-    if not callable(model) or isinstance(model, type):
-        raise BurnishError(f"optimize takes a module or a function, not {model!r}.")
-    wrapped = binding.as_module(model)
-    own = binding.parameters_of(wrapped)
-    if "train" in kwargs and "train" not in own and kwargs.pop("train"):
+    wrapped = _as_module(model, "optimize takes a module or a function")
+    if "train" in kwargs and "train" not in binding.parameters_of(wrapped) and kwargs.pop("train"):
         raise BurnishError("Burnish optimizes inference only: train=True is not supported.")
-    names = {option.name for option in dataclasses.fields(Options)} - set(own)
-    chosen = {name: kwargs.pop(name) for name in names & kwargs.keys()}
-    options: Options = dataclasses.replace(kwargs.pop("burnish_options", Options()), **chosen)
+    options = _take_options(Options, wrapped, kwargs)
     seconds, folder = budget.seconds(options.budget), options.output and Path(options.output)
     if folder:
         writer.replaceable_files(folder)
@@ -140,12 +135,8 @@ def check(
     The candidate is a module, a function, or a path as the command line takes it. Keywords are read as `optimize`
     reads them, with the fields of `CheckOptions`.
     """
-    if not callable(reference) or isinstance(reference, type):
-        raise BurnishError(f"check takes a module or a function as the reference, not {reference!r}.")
-    wrapped = binding.as_module(reference)
-    names = {option.name for option in dataclasses.fields(CheckOptions)} - set(binding.parameters_of(wrapped))
-    chosen = {name: kwargs.pop(name) for name in names & kwargs.keys()}
-    options: CheckOptions = dataclasses.replace(kwargs.pop("burnish_options", CheckOptions()), **chosen)
+    wrapped = _as_module(reference, "check takes a module or a function as the reference")
+    options = _take_options(CheckOptions, wrapped, kwargs)
     instance = Instance(wrapped, args, kwargs, _settings(wrapped, (args, kwargs), options))
     options.validate(instance.settings.device)
     if isinstance(candidate, (str, Path)):
@@ -159,6 +150,22 @@ def check(
         constraints = validated(Constraints, dict(options.constraints), "constraints")
         submission = dataclasses.replace(submission, constraints=constraints)
     return _session.check(_name(reference), instance, submission, options)
+
+
+def _as_module(model: Any, expected: str) -> nn.Module:
+    if not callable(model) or isinstance(model, type):
+        raise BurnishError(f"{expected}, not {model!r}.")
+    return binding.as_module(model)
+
+
+AnyOptions = typing.TypeVar("AnyOptions", Options, CheckOptions)
+
+
+def _take_options(kind: type[AnyOptions], model: nn.Module, kwargs: dict[str, Any]) -> AnyOptions:
+    """Remove the keywords that are options from `kwargs`, which leaves the model's inputs."""
+    names = {option.name for option in dataclasses.fields(kind)} - set(binding.parameters_of(model))
+    chosen = {name: kwargs.pop(name) for name in names & kwargs.keys()}
+    return dataclasses.replace(kwargs.pop("burnish_options", kind()), **chosen)
 
 
 def _name(model: Any) -> str:

@@ -52,14 +52,12 @@ def check(
     as_json: shared.Json = False,
 ) -> None:
     """Say whether kernels are right, and how fast."""
-    from burnish.problem.python_file import FileProblem
     from burnish.problem.submission import read_submission
     from burnish.report.verdicts import findings_view
     from burnish.search.checking import Checker, Rules, fast_p
 
     settings = shared.settings(device, dtype, evaluate, precision, domains)
-    task = FileProblem(name=problem.stem, path=problem, overrides=shared.pairs("--set", overrides), settings=settings)
-    task.parse()
+    task = shared.problem(problem, overrides, settings)
     submissions = [read_submission(candidate) for candidate in candidates]
     baselines: Any = against.value
     rules = Rules(

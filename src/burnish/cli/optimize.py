@@ -31,15 +31,13 @@ def optimize(
     atexit.register(nursery.process.kill)  # in case it is never needed
 
     from burnish.package import writer
-    from burnish.problem.python_file import FileProblem
     from burnish.report import tables
     from burnish.search.optimize import reuse_or_optimize
     from burnish.search.workshop import Workshop
 
     seconds = budgets.seconds(budget)
     settings = shared.settings(device or ("cpu" if target else None), dtype, evaluate, precision, domains)
-    task = FileProblem(name=problem.stem, path=problem, overrides=shared.pairs("--set", overrides), settings=settings)
-    task.parse()
+    task = shared.problem(problem, overrides, settings)
     if output:
         writer.replaceable_files(output)
     with Workshop(settings.device, target, nursery) as workshop, shared.progress_display() as progress:

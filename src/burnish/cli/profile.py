@@ -33,15 +33,13 @@ def profile(
     as_json: shared.Json = False,
 ) -> None:
     """Show where the time goes, and how far the floor is."""
-    from burnish.problem.python_file import FileProblem
     from burnish.problem.submission import read_submission
     from burnish.report.verdicts import profile_view
     from burnish.search import profiling
     from burnish.search.checking import Checker, Rules
 
     settings = shared.settings(device, dtype, evaluate, precision, domains)
-    task = FileProblem(name=problem.stem, path=problem, overrides=shared.pairs("--set", overrides), settings=settings)
-    task.parse()
+    task = shared.problem(problem, overrides, settings)
     submission = read_submission(candidate) if candidate else None
     baselines: Any = against.value
     seconds = shared.seconds("--timeout", timeout)

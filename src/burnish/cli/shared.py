@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
@@ -13,6 +14,7 @@ from burnish.search import budget
 
 if TYPE_CHECKING:
     from burnish.problem.problem import Settings
+    from burnish.problem.python_file import FileProblem
 
 
 class PrecisionName(StrEnum):
@@ -74,6 +76,15 @@ def settings(
     return Settings(
         device=choose_device(device), dtype=DTYPES.get(name or ""), eval=evaluate, precision=level, domains=kinds
     )
+
+
+def problem(path: Path, overrides: Sequence[str] | None, settings: "Settings") -> "FileProblem":
+    """A missing file, a syntax error or an unknown constant is reported here, before any worker loads it."""
+    from burnish.problem.python_file import FileProblem
+
+    found = FileProblem(name=path.stem, path=path, overrides=pairs("--set", overrides), settings=settings)
+    found.parse()
+    return found
 
 
 def show(view: Any) -> None:

@@ -4,7 +4,6 @@ import importlib.machinery
 import inspect
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import cloudpickle
 import torch
@@ -17,7 +16,6 @@ from burnish.problem.problem import Instance, Problem, blamed_on
 class LiveProblem(Problem):
     """The caller's model and inputs, saved to a file that only this run's own workers read."""
 
-    path: Path
     content: str = ""  # a digest of that file, where one path serves several problems in turn
     search_path: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
 

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -92,6 +93,7 @@ class Problem(abc.ABC):
     """A recipe for an `Instance`, small enough to send to a worker. There is a subclass for each format."""
 
     name: str
+    path: Path
     settings: Settings
 
     @abc.abstractmethod

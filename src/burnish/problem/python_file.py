@@ -19,7 +19,6 @@ from burnish.problem.problem import Instance, Problem, blamed_on
 
 @dataclass(frozen=True, kw_only=True)
 class FileProblem(Problem):
-    path: Path
     overrides: Mapping[str, str] = field(default_factory=dict)
 
     def parse(self) -> ast.Module:

@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from burnish.errors import BurnishError
 from burnish.graph.floor import work_of
@@ -42,7 +41,7 @@ def reuse_or_optimize(
         return earlier.model_copy(update={"from_store": True, "problem": problem.name})
     result, files = optimize(problem, workshop, budget, progress)
     if key and not any("out of memory" in note for note in result.notes):  # the card may be emptier next time
-        others = set(files) - {str(Path(getattr(problem, "path", "")).resolve())}  # its own content is in the key
+        others = set(files) - {str(problem.path.resolve())}  # its own content is in the key
         workshop.store.save_run(digest(key, workshop.identity), others, result.model_dump_json())
     return result
 

@@ -105,7 +105,7 @@ class Tuner:
             proposed = self.proposer.propose(self.times if number else {})
             self._try([*first, *proposed], deadline)
             best, before = min(self.times.values(), default=best), best
-            if best > WORTHWHILE * before:
+            if not self.times or best > WORTHWHILE * before:
                 break
         self._try(first, None)
 

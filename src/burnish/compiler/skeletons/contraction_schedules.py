@@ -63,7 +63,8 @@ def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card
         extents = (axis.extent for axis in (product.batch, product.m, product.n, product.k))
         return _space(*extents, product.dtype.itemsize, plain_fp32, splittable, windows, demands, card)
 
-    return space(windows) if windows and space(windows).seeds else space(None)
+    found = space(windows)
+    return found if windows is None or found.seeds else space(None)
 
 
 @dataclass(frozen=True)
