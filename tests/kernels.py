@@ -59,6 +59,16 @@ class Subject:
         chosen = {key: compiler.compile(choice or Choice()).candidate for key, compiler in self.compilers.items()}
         return source.plan(self.layout, chosen, "test")
 
+    def tuned(self, pick, form=None):
+        """With `pick(key, menu)` as the schedule of each contraction and window, in every region."""
+        chosen = {}
+        for digest, compiler in self.compilers.items():
+            start = Choice(form) if form else Choice()
+            menus = compiler.compile(start).menus
+            changes = {key: pick(key, menu) for key, menu in menus.items() if "×" not in key}
+            chosen[digest] = compiler.compile(start.changed(changes)).candidate
+        return source.plan(self.layout, chosen, "test")
+
     def with_contraction(self, schedule):
         key = next(key for key in self.menus if "contraction" in key)
         return self.candidate(Choice().changed({key: schedule}))

@@ -10,12 +10,12 @@ from kernels import SPECIAL, Subject, Then, launches
 from torch import nn, randn
 
 from burnish.compiler.compile import Choice, Form
-from burnish.compiler.lowering import Packing
+from burnish.compiler.lowering.packings import Packing
 from burnish.graph import source
 from burnish.search.schedules import ScheduleProposer
 
 pytestmark = pytest.mark.triton
-PACKED = Choice(Form(packing=Packing()))
+PACKED = Choice(Form(packing=Packing((1, 1), ("none", "none"))))
 
 
 EPILOGUES = {
@@ -39,29 +39,17 @@ def test_prologue_and_epilogue_cost_no_pass_of_their_own(name):
 
 def test_fp32_keeps_its_accuracy_and_its_infinities_on_tensor_cores():
     subject = Subject(nn.Conv2d(3, 20, 3, padding=1), randn(2, 3, 19, 23))
-    candidate = subject.assert_right(subject.candidate(Choice(Form(packing=Packing(exact=True)))), SPECIAL)
-    assert 'input_precision="tf32"' in candidate.modules["region_0"]
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        lambda: nn.Conv2d(5, 5, (5, 7), padding=2, groups=5),
-        lambda: nn.MaxPool2d(4, 2, 1),
-        lambda: nn.AvgPool2d(5, 1, 2),
-    ],
-)
-def test_small_windows_are_written_out(layer):
-    subject = Subject(Then(layer(), F.gelu), randn(2, 5, 17, 19))
-    candidate = subject.assert_right(trials=SPECIAL)
-    assert len(launches(candidate)) == 1 and "keep_dims" not in candidate.modules["region_0"].partition("_kernel(")[2]
+    candidate = subject.assert_right(
+        subject.candidate(Choice(Form(packing=Packing((1, 2), ("window", "cell"), "exact")))), SPECIAL
+    )
+    assert "torch.float16" in candidate.modules["region_0"]
 
 
 def random_layer(choose):
     rank, transposed, groups = choose([1, 2, 2, 3]), choose([False, False, True]), choose([1, 1, 1, 2])
     stride = [choose([1, 1, 2, 3]) for _ in range(rank)]
-    kernel = [step * choose([1, 2]) if transposed and step > 1 else choose([1, 2, 3, 3, 4]) for step in stride]
-    dilation = [1 if transposed and step > 1 else choose([1, 1, 2]) for step in stride]
+    kernel = [choose([1, 2, 3, 3, 4]) for _ in stride]
+    dilation = [choose([1, 1, 1, 2]) for _ in stride]
     channels = groups * choose([2, 3, 8, 12, 33])
     options = {"output_padding": [choose(range(step)) for step in stride]} if transposed else {}
     layer = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")(

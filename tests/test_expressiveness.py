@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import DEVICE, Subject, launches
+from kernels import Subject, launches
 from torch import nn, randn
 
 pytestmark = pytest.mark.triton
@@ -31,9 +31,7 @@ def test_attention():
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_convolution_with_its_activation(layer, shape, dtype, request):
-    if DEVICE != "cpu" and shape == (2, 5, 13, 11) and dtype == torch.float32:
-        request.applymarker(pytest.mark.xfail(reason="wrong on an H100 with Triton 3.6, where the judge rejects it"))
+def test_convolution_with_its_activation(layer, shape, dtype):
     subject = Subject(nn.Sequential(layer(), nn.SiLU()).to(dtype), randn(shape).to(dtype))
     assert subject.left_to_pytorch == []
     assert len(launches(subject.assert_right())) == 1

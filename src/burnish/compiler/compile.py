@@ -1,15 +1,19 @@
 """The compiler's front door: which nodes it takes, and the candidates that it can make of a region."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from burnish.compiler import inlining
+from burnish.compiler import inlining, storage
 from burnish.compiler.emit.module import HostStep, print_module
 from burnish.compiler.emit.printer import reserved_names
 from burnish.compiler.ir.expr import Program
-from burnish.compiler.lowering import Lowering, Packing, Unsupported, convolution
+from burnish.compiler.lowering import Lowering, Unsupported
+from burnish.compiler.lowering.packings import Geometry, Packing, packings
+from burnish.compiler.product import as_product
 from burnish.compiler.scheduling import Menu, Schedule, Scheduler
+from burnish.compiler.windows import sliding_axes
 from burnish.device.cards import Card
 from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Graph, Names, Node, rename
@@ -45,6 +49,8 @@ class Form:
 
     library: bool = False  # whether contractions are left to PyTorch's libraries
     packing: Packing | None = None
+    recomputes: bool = False  # whether a cheap contraction runs twice, first for its statistics, and is never stored
+    slides: bool = True  # whether windows get their own skeleton, or share kernels with reductions instead
 
 
 @dataclass(frozen=True)
@@ -71,17 +77,29 @@ class RegionCompiler:
         self.tf32 = tf32
         self._lowered: dict[Form, tuple[list[Node], list[Node | Program], Names]] = {}
 
+    @functools.cached_property
+    def convolution(self) -> Geometry | None:
+        lowering = Lowering(self.graph, Names(self.graph.names()), self.tf32)
+        for node in self.graph.nodes:
+            lowering.lower(node)
+        return next(iter(lowering.convolutions), None)
+
     def starts(self) -> Iterator[Choice]:
-        layer = next(
-            (node for node in self.graph.nodes if node.op.startswith("conv") and node.op in CONTRACTIONS), None
-        )
-        packings = convolution.packings(layer, self.graph, self.tf32[1]) if layer else [None]
-        yield from (Choice(Form(packing=packing)) for packing in packings)
+        convolves = any(node.op.startswith("conv") for node in self.graph.nodes) and self.convolution
+        forms = [Form(packing=packing) for packing in (packings(convolves, self.tf32[1]) if convolves else [None])]
+        if any(isinstance(step, Program) and storage.recomputed(step, Names()) for step in self._lower(forms[0])[1]):
+            forms[1:1] = [dataclasses.replace(form, recomputes=True) for form in forms[:2]]
+        stages = [stage for step in self._lower(forms[0])[1] if isinstance(step, Program) for stage in step.stages]
+        if any(map(sliding_axes, stages)) and not any(map(as_product, stages)):
+            forms.append(Form(slides=False))
+        yield from map(Choice, forms)
         others = [node for node in self.graph.nodes if not node.is_view and node.op not in CONTRACTIONS]
         if others and any(node.op in CONTRACTIONS for node in self.graph.nodes):
             yield Choice(Form(library=True))
 
     def _lower(self, form: Form) -> tuple[list[Node], list[Node | Program], Names]:
+        if form in self._lowered:
+            return self._lowered[form]
         graph, names = self.graph, Names([*self.graph.names(), *reserved_names()])
         layout = cut(graph, lambda node: not (form.library and node.op in CONTRACTIONS))
         frozen = {*graph.weights, *(name for node in layout.prepared for name in node.outputs)}
@@ -95,16 +113,14 @@ class RegionCompiler:
                 lowering.lower(node)
             outputs = frozenset(lowering.tensors[name] for name in step.outputs)
             weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
-            steps.append(
-                inlining.simplify(Program(tuple(lowering.stages), outputs, weights, frozenset(lowering.pinned)), names)
-            )
-        return list(layout.prepared), steps, names
+            program = Program(tuple(lowering.stages), outputs, weights, frozenset(lowering.pinned))
+            program = storage.fitted(inlining.simplify(program, names))
+            steps.append((form.recomputes and storage.recomputed(program, names)) or program)
+        return self._lowered.setdefault(form, (list(layout.prepared), steps, names))
 
     def compile(self, choice: Choice) -> Compiled:
-        if choice.form not in self._lowered:
-            self._lowered[choice.form] = self._lower(choice.form)
-        prepared, steps, names = self._lowered[choice.form]
-        scheduler = Scheduler(self.card, dict(choice.schedules), Names(names.taken))
+        prepared, steps, names = self._lower(choice.form)
+        scheduler = Scheduler(self.card, dict(choice.schedules), Names(names.taken), choice.form.slides)
         preparing: list[HostStep] = list(prepared)
         running: list[HostStep] = []
         for step in steps:

@@ -14,7 +14,7 @@ from typing import Any, Self
 from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, Scan, Stage, Tensor, indices_of, rewrite, rounded
 from burnish.compiler.ir.index import Axis, Index, as_piece, assemble, flatten, missing_pieces, unflatten
 from burnish.compiler.product import Product, as_product
-from burnish.compiler.tiling import Strip, Tiling, power_of_two
+from burnish.compiler.tiling import Edge, Strip, Tiling, power_of_two
 from burnish.problem.tensors import Meta
 
 Mapped = dict[Axis, Index]
@@ -229,12 +229,9 @@ class ProductGroup(Group):
         super().__init__(narrowed)
         self.product, self.tiling = product, tiling
         self.cuts: dict[Axis, tuple[Axis, Axis]] = {}  # which run, and where in it
-        axes, stage = (product.batch, product.m, product.n), product.stage
-        sums = Tensor("total", Meta.dense(tuple(axis.extent for axis in axes), FLOAT))
-        total = sums[indices_of(axes)]
-        self.total = rewrite(total, tiling.mapping)
-        place = stage.target[[index.substituted(tiling.mapping) for index in product.at]]
-        self.members = {stage.target: Member(stage, place, rewrite(product.finished(total), tiling.mapping))}
+        axes, stage = (product.batch, *(edge.axis for edge in tiling.edges)), product.stage
+        self.total: Expr = Tensor("total", Meta.dense(tuple(axis.extent for axis in axes), FLOAT))[indices_of(axes)]
+        self.members = {stage.target: Member(stage, stage.target[tiling.at], product.finished(self.total, tiling.at))}
 
     def substituted(self, mapping: Mapping[Axis, Index]) -> Self:
         twin = super().substituted(mapping)
@@ -244,20 +241,27 @@ class ProductGroup(Group):
     def spare_axis(self, extent: int) -> None:
         return None
 
-    def covers(self, reduce: Reduce, strip: Strip) -> bool:
-        """Whether the reduction runs the length of the strip."""
-        return self.cuts.get(strip.axis, (strip.axis,))[0] in reduce.over
+    def covers(self, reduce: Reduce, edge: Edge) -> bool:
+        """Whether the reduction runs the length of the edge."""
+        return self.cuts.get(edge.axis, (edge.axis,))[0] in reduce.over
+
+    def demands(self, edge: Edge) -> tuple[bool, int]:
+        """Whether some reduction runs the length of the edge, and how long its short runs are, or 1."""
+        reductions = (member.reduction for member in self.members.values() if isinstance(member.reduction, Reduce))
+        run = self.cuts[edge.axis][1].extent if edge.axis in self.cuts else 1
+        return any(self.covers(reduce, edge) for reduce in reductions), run
 
     def spanned(self, reduce: Reduce) -> list[Strip]:
         """The strips along which the reduction runs beyond one program."""
-        return [strip for strip in self.tiling.strips if self.covers(reduce, strip) and strip.tiles > 1]
+        covered = (strip for edge in self.tiling.edges if self.covers(reduce, edge) for strip in edge.strips)
+        return [strip for strip in covered if strip.tiles > 1]
 
     def is_unfinished(self, member: Member) -> bool:
         return isinstance(member.reduction, Reduce) and bool(self.spanned(member.reduction))
 
     def can_read(self, member: Member, stage: Stage) -> bool:
         """What a sweep reduces is known only after it, when the tiles are gone."""
-        swept = any(strip.reach > strip.block and strip.axis not in member.place.axes for strip in self.tiling.strips)
+        swept = any(edge.swept and edge.axis not in member.place.axes for edge in self.tiling.edges)
         same_size = stage.reduction is None and stage.target.meta.numel == member.stage.target.meta.numel
         return not self.is_unfinished(member) and (same_size or not swept)
 
@@ -266,7 +270,10 @@ class ProductGroup(Group):
             return self, mapping
         if isinstance(stage.reduction, Scan):
             return None
-        group, blocks = self, {strip.axis: strip.block for strip in self.tiling.strips if strip.reach == strip.block}
+        group, blocks = (
+            self,
+            {edge.axis: edge.block for edge in self.tiling.edges if edge.contiguous and not edge.swept},
+        )
         for run in filter(None, (as_piece(atom) for atom, _ in mapping[stage.reduction.over[0]].terms)):
             short = run.divisor == 1 and run.extent < run.axis.extent and run.extent == power_of_two(run.extent)
             if short and run.extent <= blocks.get(run.axis, 0) and run.axis not in group.cuts:

@@ -22,17 +22,19 @@ from burnish.compiler.ir.expr import (
     walk,
 )
 from burnish.compiler.ir.index import Axis, constant
-from burnish.compiler.ir.reductions import merged
-from burnish.compiler.product import MIN_DEPTH, as_product
+from burnish.compiler.ir.reductions import COMBINERS, merged
+from burnish.compiler.product import MIN_DEPTH, as_product, digits_in
+from burnish.compiler.windows import sliding_axes
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
 
 MAX_NODES = 200
 """A larger expression is stored."""
 MAX_SHARED_LOADS = 8
-"""So is one that reads more than this and is itself read more than once, as a stencil's time step is."""
+"""So is one that reads more than this and is itself read more than once."""
 MAX_TAPS = 49
 _FREE = ("cast", *ROUNDINGS.values())
+_MOVES = ("where", "and", "ge", "lt", *_FREE)
 _COSTLY = ("exp", "log", "log1p", "expm1", "sin", "cos", "tan", "pow", "tanh", "erf", "atan2", "mish", "softplus")
 
 
@@ -55,6 +57,16 @@ def simplify(program: Program, names: Names) -> Program:
             inlined[node.tensor].value_at(node.indices) if isinstance(node, Load) and node.tensor in inlined else node
         )
 
+    def reread(tensor: Tensor) -> bool:
+        """Whether its readers would work out each element several times."""
+        use, *others = readers[tensor]
+        if others:
+            return any(other.reduction is None for other in (use, *others))
+        if use.target in program.pinned or as_product(use) or _step_of_taps(use):
+            return True
+        moves = len(use.loads) == 1 and not use.reduction and all(n.name in _MOVES for n in find(Op, use.value))
+        return moves and use.target not in program.outputs and not use.at and reread(use.target)
+
     for original in _live(list(program.stages), program):
         stage = unrolled(original.with_loads(substitute), products)
         stage, recomputed = _recompute_gathered(stage, kept, products, names)
@@ -63,7 +75,7 @@ def simplify(program: Program, names: Names) -> Program:
         if as_product(stage):
             products.add(target)
         needed = stage.reduction or target in program.outputs or target in written or target in program.pinned
-        if needed or _worth_storing(stage, uses, frozen, kept):
+        if needed or _worth_storing(stage, uses, frozen, kept) or (sliding_axes(stage) and reread(target)):
             if not needed and target in frozen and target.meta.nbytes <= 2**16 and target.meta.dtype.is_floating_point:
                 stage, inlined[target] = _widened(stage)
                 frozen.add(stage.target)
@@ -113,7 +125,9 @@ def _worth_storing(stage: Stage, uses: list[Stage], frozen: set[Tensor], kept: d
 def unrolled(stage: Stage, products: Container[Tensor] = ()) -> Stage:
     """Write out a short reduction or a small window, unless a contraction's tile can do it in place."""
     reduce = stage.reduction
-    if not isinstance(reduce, Reduce) or (reduce.extent >= MIN_DEPTH and not _is_small_window(stage, reduce)):
+    if not isinstance(reduce, Reduce) or reduce.extent > MAX_TAPS:
+        return stage
+    if reduce.extent >= MIN_DEPTH and (_step_of_taps(stage) not in (1, 2) or as_product(stage)):
         return stage
     read = [load for load in stage.loads if load.tensor in products]
     if (
@@ -124,17 +138,21 @@ def unrolled(stage: Stage, products: Container[Tensor] = ()) -> Stage:
         return stage
     points = itertools.product(*(map(constant, range(axis.extent)) for axis in reduce.over))
     states = [tuple(rewrite(part, dict(zip(reduce.over, point))) for part in reduce.state) for point in points]
+    if len(stage.loads) == 1 and reduce.kind in COMBINERS:  # a pool goes row by row, so that windows can share rows
+        row = min(
+            (digit.modulus for digit in digits_in(reduce) if digit.modulus and digit.axes == {*reduce.over}), default=1
+        )
+        states = [merged(reduce.kind, states[start : start + row]) for start in range(0, len(states), row)]
     value = merged(reduce.kind, states)[reduce.part]
     return replace(stage, value=rewrite(stage.value, {}, lambda node: value if isinstance(node, Reduce) else node))
 
 
-def _is_small_window(stage: Stage, reduce: Reduce) -> bool:
-    """Whether the taps slide along the result's own axes, as in pooling or a depthwise convolution. Written out, each
-    tap is a load along those axes, at a constant offset."""
-    over = set(reduce.over)
-    last = (load.indices[-1] for load in stage.loads if load.indices)
-    steps = (scale for index in last if index.axes & over for atom, scale in index.terms if not atom.axes & over)
-    return 0 < min(steps, default=0) <= 2 and reduce.extent <= MAX_TAPS and not as_product(stage)
+def _step_of_taps(stage: Stage) -> int:
+    """How far a reduction's taps slide with each step along the result's own axes, as in pooling or a depthwise
+    convolution. Zero if they do not."""
+    over = set(stage.reduction.over if isinstance(stage.reduction, Reduce) else ())
+    indices = (index for load in stage.loads for index in load.indices if index.axes & over)
+    return min((abs(scale) for index in indices for atom, scale in index.terms if not atom.axes & over), default=0)
 
 
 def _recompute_gathered(

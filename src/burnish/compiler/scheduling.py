@@ -8,15 +8,25 @@ from burnish.compiler.emit.tiles import Kernel
 from burnish.compiler.fusion import Group, ProductGroup, RowsGroup, contractions_last, grown, remaining
 from burnish.compiler.ir.expr import ROUNDINGS, Program, Stage, Tensor
 from burnish.compiler.product import Product, as_product
-from burnish.compiler.skeletons import contraction, contraction_schedules, rows, rows_schedules
+from burnish.compiler.skeletons import (
+    contraction,
+    contraction_schedules,
+    patch_schedules,
+    rows,
+    rows_schedules,
+    window,
+    window_schedules,
+)
 from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.compiler.skeletons.operands import Operand, Packer
 from burnish.compiler.skeletons.rows import RowsSchedule
+from burnish.compiler.skeletons.window import WindowSchedule
 from burnish.compiler.tiling import Tiling
+from burnish.compiler.windows import WindowGroup
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
 
-Schedule = RowsSchedule | ProductSchedule
+Schedule = RowsSchedule | ProductSchedule | WindowSchedule
 Lowered = tuple[list[Kernel], list[Stage]]
 """A group's kernels, and the stages that are left."""
 
@@ -35,8 +45,9 @@ class Menu:
 
 
 class Scheduler:
-    def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names) -> None:
-        self.card, self.wanted, self.names = card, wanted, names
+    def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names, slides: bool) -> None:
+        """Without `slides`, windows are left to the rows skeleton."""
+        self.card, self.wanted, self.names, self.slides = card, wanted, names, slides
         self.menus: dict[str, Menu] = {}
         self.products: dict[Stage, tuple[Product, Tiling, ProductSchedule, list[Operand]]] = {}
 
@@ -59,7 +70,12 @@ class Scheduler:
 
     def _plan(self, product: Product, later: Sequence[Stage], kept: set[Tensor]) -> list[Stage]:
         """Choose a contraction's schedule, and return the stages that pack its factors."""
-        space = contraction_schedules.space_for(product, lambda t: grown(ProductGroup(product, t), later), self.card)
+
+        def epilogue(tiling: Tiling) -> ProductGroup:
+            return grown(ProductGroup(product, tiling), later)
+
+        patches = patch_schedules.space_for(product, epilogue, self.card)
+        space = patches or contraction_schedules.space_for(product, epilogue, self.card)
         key, seeds = f"{product.stage.target.name} (contraction)", space.seeds
         schedule = self.wanted.get(key) or seeds[0]
         assert isinstance(schedule, ProductSchedule)
@@ -69,7 +85,7 @@ class Scheduler:
         operands = [
             packer.split(value, side)
             if schedule.scheme == "split"
-            else packer.plain(value, side, schedule.pack and not (space.windows and side is product.n))
+            else packer.plain(value, side, schedule.pack and not (patches and side is product.n))
             for value, side in ((oriented.left, oriented.m), (oriented.right, oriented.n))
         ]
         kept.update(tensor for operand in operands for tensor in operand.tensors)
@@ -83,6 +99,8 @@ class Scheduler:
             name = self.names.fresh(f"{head.target.name}_kernel")
             if head in self.products:
                 made, stages = self._contraction(head, later, kept, name)
+            elif tuned and self.slides and (group := WindowGroup.of(head, later, window_schedules.MAX_WINDOWS)):
+                made, stages = self._window(group, later, kept, name)
             else:
                 made, stages = self._rows(head, later, kept, name, tuned)
             kernels += made
@@ -98,6 +116,22 @@ class Scheduler:
         group, needed = self._group(form, later, kept)
         kernels, finishing = contraction.lower(group, operands, schedule, self.card, needed, name, self.names)
         return kernels, finishing + remaining(group, later)
+
+    def _window(self, largest: WindowGroup, later: list[Stage], kept: set[Tensor], name: str) -> Lowered:
+        head, seeds = largest.stages[0], window_schedules.schedules(largest, self.card)
+        key = f"{head.target.name} (window)"
+        schedule = self.wanted.get(key) or seeds[0]
+        assert isinstance(schedule, WindowSchedule)
+        self.menus[key] = Menu(schedule, seeds, window_schedules.neighbours(schedule))
+        for most in range(schedule.windows, 0, -1):  # as many as leave most of a warp to store results
+            group = WindowGroup.of(head, later, most)
+            assert group is not None
+            rest = [stage for stage in later if stage not in group.stages]
+            needed = kept | {tensor for stage in rest for tensor in (stage.target, *(x.tensor for x in stage.loads))}
+            walk = window.planned(group, needed, schedule)
+            if walk.margins.left + walk.margins.right <= window.WARP // 2:
+                break
+        return [window.lower(walk, schedule, name)], rest
 
     def _rows(self, head: Stage, later: list[Stage], kept: set[Tensor], name: str, tuned: bool) -> Lowered:
         schedule, split = self._rows_schedule(head, later, tuned)

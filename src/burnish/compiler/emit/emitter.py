@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,7 @@ from burnish.compiler.ir.expr import (
     Reduce,
     Scan,
     in_bounds,
+    plain_load,
     walk,
 )
 from burnish.compiler.ir.index import Atom, Axis, Digit, Index, Lookup
@@ -45,6 +47,8 @@ class Emitter(Builder):
         super().__init__(kernel)
         self.rank = rank
         self.bindings: dict[Axis, Binding] = {}
+        self.sizes: dict[int, Tile] = {}  # of the tile's dimensions
+        self.patch: frozenset[int] = frozenset()  # dimensions that a reduction may take as one
         self.read_once: frozenset[Axis] | None = None  # a load along all of these need not stay in the cache
 
     def bind(self, axis: Axis, position: Tile) -> None:
@@ -58,14 +62,14 @@ class Emitter(Builder):
             form, operands = f"{{}} + {form}", [start, size]
         position = self.define(form, *operands, name=axis.name, dims=frozenset([dim]))
         mask = self.define("{} < {}", position, axis.extent, name=f"{axis.name}_mask") if masked else None
-        self.bindings[axis] = Binding(position, mask, size, start is None)
+        self.bindings[axis], self.sizes[dim] = Binding(position, mask, size, start is None), size
 
     def block_start(self, number: Tile, size: Tile | int, extent: int, name: str | None = None) -> Tile:
         return self.define("{} * {}", self._widened(number) if extent > INT32_LIMIT else number, size, name=name)
 
     def reframe(self, rank: int) -> None:
         """Go on with tiles of another rank. Only scalars carry over."""
-        self.rank = rank
+        self.rank, self.patch = rank, frozenset()
         self.known = [{key: tile for key, tile in known.items() if not tile.dims} for known in self.known]
 
     def forget(self, part: Expr) -> None:
@@ -116,12 +120,16 @@ class Emitter(Builder):
             return self.bindings[atom].position
         if isinstance(atom, Digit):
             tile = self.index(atom.base)
+            if tile.dims and atom.base.within(2**16) and any(n & (n - 1) for n in (atom.divisor, atom.modulus or 1)):
+                tile = self.define("unbounded({})", tile, hint=tile.hint)
             tile = self.define("{} // {}", tile, atom.divisor, hint="index") if atom.divisor > 1 else tile
             return self.define("{} % {}", tile, atom.modulus, hint="index") if atom.modulus else tile
         return self.recall(atom) or self.remember(atom, self._lookup(atom))
 
     def _lookup(self, lookup: Lookup) -> Tile:
         given = self.tile(lookup.value)
+        if not lookup.checked:
+            return given
         index = self.define("tl.where({0} < 0, {0} + {1}, {0})", given, lookup.extent, name="index")
         valid = self.define("({0} >= 0) & ({0} < {1})", index, lookup.extent, hint="valid")
         if (mask := self.mask(lookup.axes)) is not None:
@@ -155,7 +163,7 @@ class Emitter(Builder):
         )
 
     def _compute(self, expr: Expr) -> Tile:
-        if (load := plain_load(expr)) is not None:
+        if (load := plain_load(expr)) is not None and self.recall(load) is None:
             return self.load(load, ".to(tl.float32)" * (load.tensor.meta.dtype != load.dtype))
         match expr:
             case Position():
@@ -166,6 +174,8 @@ class Emitter(Builder):
                 return self.value(load)
             case Op(name="div", args=(dividend, Const(value=divisor))) if 1e-30 < abs(divisor) < 1e30:
                 return self.define("{} * (1 / {})", self.tile(dividend), literal(divisor), hint="y")  # as PyTorch does
+            case Op(name="estimated"):
+                return self.tile(expr.args[1])
             case Op(name="cast"):
                 return self.define(f"{{}}.to({maths.triton_type(expr.dtype)})", self.tile(expr.args[0]), hint="cast")
             case Op():
@@ -197,9 +207,10 @@ class Emitter(Builder):
         form, operands = ("tl.load({}, {}, 0", (pointer, mask)) if mask else ("tl.load({}", (pointer,))
         return self.define(f"{form}{options}){suffix}", *operands, name=load.tensor.name, wide=False)
 
-    def store(self, place: Load, value: Expr, accumulates: bool = False) -> None:
+    def store(self, place: Load, value: Expr, accumulates: bool = False, masks: Sequence[Tile] = ()) -> None:
         tile = self.tile(value)  # the store rounds it to the tensor's dtype
         pointer, mask = self._address(place)
+        mask = self._all([*masks, *([mask] if mask else [])])
         function, options = ("tl.atomic_add", ', sem="relaxed"') if accumulates else ("tl.store", "")
         self.effect(f"{function}({{}}, {{}}{', {}' * bool(mask)}{options})", pointer, tile, *([mask] if mask else []))
         self.kernel.writes.append(place.tensor)
@@ -208,12 +219,13 @@ class Emitter(Builder):
         """The value across the axes' blocks, with the identity of `kind` in masked places; and those dimensions."""
         tile, fill = self.tile(value), literal(number(identity(kind, value.dtype)))
         dims: list[int] = []
+        masks = []
         for binding in (self.bindings[axis] for axis in axes):
             dims += binding.position.dims
-            mask = binding.mask
-            if mask is None and not binding.position.dims <= tile.dims:
-                mask = self.define("{} >= 0", binding.position)
-            tile = self.define("tl.where({}, {}, {})", mask, tile, fill, hint=tile.hint) if mask else tile
+            if binding.mask or not binding.position.dims <= tile.dims:
+                masks.append(binding.mask or self.define("{} >= 0", binding.position))
+        if (mask := self._all(masks)) is not None:
+            tile = self.define("tl.where({}, {}, {})", mask, tile, fill, hint=tile.hint)
         return tile, sorted(dims, reverse=True)
 
     def _collapse(self, reduce: Reduce) -> Tile:
@@ -224,6 +236,15 @@ class Emitter(Builder):
             return tile
         if tile.dims <= set(dims):
             return self.define(f"{function}({{}}, {0 if self.rank == 1 else None})", tile, name=name, dims=frozenset())
+        dims.sort(key=lambda dim: dim not in self.patch)
+        run = [dim for dim in dims if dim in self.patch]
+        if len(run) > 1 and run[0] - run[-1] == len(run) - 1:  # one exchange between threads, not one for each
+            sizes = [self.sizes[dim] if dim in tile.dims else literal(1) for dim in range(self.rank)]
+            joined = literal(" * ".join(sizes[dim].hint for dim in run))
+            sizes = [joined if dim == run[0] else literal(1) if dim in run else size for dim, size in enumerate(sizes)]
+            form = f"{{}}.reshape({', '.join(['{}'] * self.rank)})"
+            tile = self.define(form, tile, *sizes, hint=tile.hint, dims=tile.dims - set(run[1:]))
+            dims = [dim for dim in dims if dim not in run[1:]]
         for dim in dims:
             tile = self.define(f"{function}({{}}, {dim}, keep_dims=True)", tile, name=name, dims=tile.dims - {dim})
         return tile
@@ -240,15 +261,6 @@ _HINTS = {
     "and": "both", "or": "either", "exp_of_difference": "weight",
     **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], "test"),
 }  # fmt: skip
-
-
-def plain_load(expr: Expr) -> Load | None:
-    """The load that `expr` amounts to, given that a load gives zero outside its tensor."""
-    if isinstance(expr, Op) and expr.name == "where":
-        guard, load, fill = expr.args
-        zero = isinstance(fill, Const) and fill.value == 0
-        return load if zero and isinstance(load, Load) and guard is in_bounds(load) else None
-    return expr if isinstance(expr, Load) else None
 
 
 def number(constant: Const) -> str:

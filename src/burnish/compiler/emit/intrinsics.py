@@ -130,6 +130,48 @@ def float16_scale(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exact_inverse(power_of_two: tl.tensor) -> tl.tensor:
+    return ((254 << 23) - power_of_two.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def never_flushed(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """x * scale, but no smaller than fp16 can hold unless x is zero. So a zero in the product is a true one."""
+    return tl.where((x != 0) & (tl.abs(x * scale) < 2.0**-24), 2.0**-24, x * scale)
+
+
+@triton.jit
+def unbounded(index: tl.tensor) -> tl.tensor:
+    """The same index. Told that it is small, LLVM divides pairs of them in 16 bits, which ptxas 12 miscompiles."""
+    return index + tl.program_id(2) * 2**15
+
+
+@triton.jit
+def split_columns(x: tl.tensor) -> tl.tuple:
+    """Each column as a tile of its own. A thread holds its whole row, so nothing moves."""
+    if x.shape[1] == 1:
+        return (x,)
+    else:
+        first, second = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+        return split_columns(first) + split_columns(second)
+
+
+@triton.jit
+def join_columns(columns: tl.tuple) -> tl.tensor:
+    if len(columns) == 1:
+        return columns[0]
+    else:
+        halves = tl.join(join_columns(columns[: len(columns) // 2]), join_columns(columns[len(columns) // 2 :]))
+        return halves.permute(0, 2, 1).reshape(halves.shape[0], len(columns))
+
+
+@triton.jit
+def from_thread(x: tl.tensor, ALONG: tl.constexpr) -> tl.tensor:
+    """The value of the thread that far along the warp, by a shuffle."""
+    return tl.gather(x, ((tl.arange(0, 32) + (32 + ALONG)) % 32)[:, None], 0)
+
+
+@triton.jit
 def in_registers(x: tl.tensor) -> tl.tensor:
     """The same finite values. The result of a dot stays in registers as the left operand of the next."""
     k = tl.arange(0, x.shape[1])

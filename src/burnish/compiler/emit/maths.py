@@ -9,7 +9,7 @@ _OPERATORS = {
 }  # fmt: skip
 # Triton's own exp, sin and cos lose bits on large arguments, so those come from libdevice.
 _LIBDEVICE = "exp expm1 log10 log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc trunc".split()
-_INTRINSICS = "sigmoid tanh tanh_bfloat16 gelu_bfloat16 mish softplus to_tf32 float16_scale".split()
+_INTRINSICS = "sigmoid tanh tanh_bfloat16 gelu_bfloat16 mish softplus to_tf32 float16_scale exact_inverse".split()
 
 FORMS = {
     **{name: f"{{}} {symbol} {{}}" for name, symbol in _OPERATORS.items()},
@@ -17,7 +17,7 @@ FORMS = {
     **{name: f"libdevice.{name}({{}})" for name in _LIBDEVICE},
     **{name: f"libdevice.{name}({{}}, {{}})" for name in ("pow", "atan2", "fmod")},
     **{name: f"{name}({{}})" for name in _INTRINSICS},
-    **{name: f"{name}({{}}, {{}})" for name in ("maximum", "minimum", "exp_of_difference")},
+    **{name: f"{name}({{}}, {{}})" for name in ("maximum", "minimum", "exp_of_difference", "never_flushed")},
     "neg": "-{}",
     "not": "~{}",
     "sqrt": "tl.sqrt_rn({})",

@@ -22,7 +22,7 @@ def _intrinsics() -> dict[str, str]:
     for node in ast.parse(text).body:
         if isinstance(node, ast.FunctionDef):
             source = "\n".join(lines[node.decorator_list[0].lineno - 1 : node.end_lineno])
-            found[node.name] = re.sub(r": tl\.tensor| -> [\w.]+", "", source)
+            found[node.name] = re.sub(r": tl\.(tensor|tuple)| -> [\w.]+", "", source)
         elif isinstance(node, ast.Assign):
             found[ast.unparse(node.targets[0])] = lines[node.lineno - 1]
     return found
@@ -48,7 +48,7 @@ def intrinsics_for(code: str) -> list[str]:
 def print_kernel(kernel: Kernel) -> str:
     """The kernel's source. Parameters that it turns out not to use are dropped from it."""
     body = _live(kernel.body, set())
-    used = {tile.hint for step in _all_steps(body) for tile in step.operands if tile.literal}
+    used = {word for step in _all_steps(body) for tile in step.operands if tile.literal for word in tile.hint.split()}
     kernel.tensors = {name: tensor for name, tensor in kernel.tensors.items() if name in used}
     kernel.constants = {name: value for name, value in kernel.constants.items() if name in used}
     parameters = [*kernel.tensors, *(f"{name}: tl.constexpr" for name in kernel.constants)]

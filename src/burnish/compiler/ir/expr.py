@@ -6,7 +6,8 @@ concatenation and gathers are all in the indices of loads. A contraction is a su
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -229,6 +230,12 @@ def _simplified(name: str, args: tuple[Expr, ...]) -> Expr | None:
         return first
     if isinstance(first, Const) and first.value == neutral and name not in ("sub", "div"):
         return last
+    if first.dtype == torch.bool and name in ("and", "or", "not"):
+        decided = next((arg for arg in args if isinstance(arg, Const)), None)
+        if decided is not None or (first is last and name != "not"):
+            return const(not first.value, torch.bool) if name == "not" else decided or first  # type: ignore[attr-defined]
+    if name in COMPARISONS and isinstance(first, Const) and isinstance(last, Const) and first.dtype != FLOAT:
+        return const(getattr(operator, name)(first.value, last.value), torch.bool)
     if name == "where" and (isinstance(first, Const) or args[1] is last):
         return args[1] if isinstance(first, Const) and first.value else last
     if name in ("floor", "ceil", "trunc", "round") and (exact := _divided_exactly(first)) is not first:
@@ -289,6 +296,24 @@ def in_bounds(load: Load) -> Expr:
     return functools.reduce(Expr.__and__, checks, always)
 
 
+def plain_load(expr: Expr) -> Load | None:
+    """The load that `expr` amounts to, given that a load gives zero outside its tensor."""
+    if isinstance(expr, Op) and expr.name == "where":
+        guard, load, fill = expr.args
+        zero = isinstance(fill, Const) and fill.value == 0
+        return load if zero and isinstance(load, Load) and guard is in_bounds(load) else None
+    return expr if isinstance(expr, Load) else None
+
+
+def estimated(fast: Expr, exact: Expr, used: Expr, unscale: Any = 1.0, floor: Any = 0.0) -> Expr:
+    """The term `exact` of a sum, with a faster way to the same sum: add up `fast`, and multiply by `unscale`.
+
+    That way fails where it gives an infinity or a NaN, or results that are all below `floor` without being zero.
+    Both terms are zero where `used` is false.
+    """
+    return op("estimated", fast, exact, used, unscale, floor)
+
+
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
     """Every node once, children first."""
     seen: set[Expr] = set()
@@ -310,6 +335,11 @@ def find(kind: type[E], *roots: Expr) -> list[E]:
 
 def rewrite(root: Expr, axes: Mapping[Axis, Index], leaf: Callable[[Any], Expr] = lambda node: node) -> Expr:
     """Substitute for axes, those of reductions too. Each load and reduction then goes through `leaf`."""
+    return rewriter(axes, leaf)(root)
+
+
+def rewriter(axes: Mapping[Axis, Index], leaf: Callable[[Any], Expr] = lambda node: node) -> Callable[[Expr], Expr]:
+    """`rewrite` for many roots, which remembers what it has done."""
 
     @functools.cache
     def index(old: Index) -> Index:
@@ -333,6 +363,19 @@ def rewrite(root: Expr, axes: Mapping[Axis, Index], leaf: Callable[[Any], Expr] 
                 (axis,) = index(node.axis.index).axes
                 return Scan(node.kind, axis, visit(node.value))
         return node
+
+    return visit
+
+
+def without_guards(root: Expr, guarded: Container[Tensor]) -> Expr:
+    """With bare loads in place of those padded with zeros, except from the `guarded` tensors. An emitter reads zero
+    outside a tensor, and bare loads at the same place are equal whatever their guards were."""
+
+    @functools.cache
+    def visit(node: Expr) -> Expr:
+        if (load := plain_load(node)) is not None and load.tensor not in guarded:
+            return load
+        return Op(node.name, tuple(map(visit, node.args)), node.dtype) if isinstance(node, Op) else node
 
     return visit(root)
 

@@ -54,6 +54,7 @@ class Lookup(metaclass=Interned):
 
     value: Any  # an integer `Expr`
     extent: int
+    checked: bool  # or else it is in range by construction
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -114,7 +115,7 @@ class Index(metaclass=Interned):
                 new = atom.base.mapped(axis, value) // atom.divisor
                 new = new % atom.modulus if atom.modulus else new
             else:
-                new = Lookup(value(atom.value), atom.extent).index
+                new = Lookup(value(atom.value), atom.extent, atom.checked).index
             total += new * scale
         return total
 
@@ -152,6 +153,9 @@ class Index(metaclass=Interned):
         low, high = rest.bounds
         if low // modulus == high // modulus:
             return rest - low // modulus * modulus
+        for atom, scale in rest.terms:  # (x % 8 + 1) % 8 = (x + 1) % 8
+            if isinstance(atom, Digit) and atom.divisor == 1 and atom.modulus == modulus:
+                return (rest + (atom.base - Index(((atom, 1),), 0)) * scale) % modulus
         for factor in rest._factors(modulus):
             upper, lower = rest._split(factor)
             if lower.within(factor):

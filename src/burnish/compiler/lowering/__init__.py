@@ -4,6 +4,6 @@ A few dozen operators have a rule. Any other is taken apart with PyTorch's own d
 """
 
 from burnish.compiler.lowering import convolution, movement, pointwise, products, reducing  # noqa: F401  (they register rules)
-from burnish.compiler.lowering.context import Lowering, Packing, Unsupported
+from burnish.compiler.lowering.context import Lowering, Unsupported
 
-__all__ = ["Lowering", "Packing", "Unsupported"]
+__all__ = ["Lowering", "Unsupported"]

@@ -1,7 +1,7 @@
 """Running nodes on meta tensors while recording a stage for each operator."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from burnish import torch_private
 from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, cast, const, indices_of, op, rounded
 from burnish.compiler.ir.index import Axis, Index, constant, unflatten, weighted
+from burnish.compiler.lowering.packings import Geometry, Packing
 from burnish.errors import describe
 from burnish.graph.execute import on_meta
 from burnish.graph.graph import Graph, Names, Node, Ref
@@ -21,21 +22,14 @@ DTYPES = (
 )
 
 Rule = Callable[..., Any]
-"""Takes the `Lowering`, the result's `Meta` (or a list of them), then the operator's arguments in schema order."""
+"""Takes the `Lowering`, the result's `Meta` (or a list of them), then the operator's arguments in schema order.
+It returns `NotImplemented` to have the operator decomposed after all."""
 
 RULES: dict[str, Rule] = {}
 
 
 class Unsupported(Exception):
     """The node stays a PyTorch call."""
-
-
-@dataclass(frozen=True)
-class Packing:
-    """How a convolution's input is first stored with its channels last. Without one, it is gathered where it lies."""
-
-    rank: int = 0  # 0 for the layout that should move fewest bytes, 1 for the next
-    exact: bool = False  # whether fp32 goes through the TF32 tensor cores in three parts, and keeps its accuracy
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -64,6 +58,7 @@ class Lowering(TorchDispatchMode):
         self.tf32_products, self.tf32_convolutions = tf32
         self.packing = packing
         self.stages: list[Stage] = []
+        self.convolutions: list[Geometry] = []
         self.pinned: set[Tensor] = set()
         self.tensors: dict[str, Tensor] = {}  # by their names in the graph
         self.node: Node | None = None
@@ -152,19 +147,18 @@ class Lowering(TorchDispatchMode):
             return self._view(func, args, kwargs)
         if found is None and torch_private.writes_arguments(func):
             return self._in_place(family, name.rpartition(".")[2], args, kwargs)
-        if found is None:
-            with self:
-                result = torch_private.decompose(func, args, kwargs)
-            if result is NotImplemented:
-                raise Unsupported(name)
-            return result
-        if "device" in kwargs:
-            kwargs = {**kwargs, "device": "meta"}
-        result = func(*args, **kwargs)
-        named = torch_private.named_arguments(func, args, kwargs)
-        operands = pytree.tree_map_only(torch.Tensor, self._tensor_behind, list(named.values()))
-        self._record(result, found(self, pytree.tree_map(Meta.of, result), *operands))
-        self._private.update(map(id, pytree.tree_leaves(result)))
+        if found is not None:
+            result = func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
+            named = torch_private.named_arguments(func, args, kwargs)
+            operands = pytree.tree_map_only(torch.Tensor, self._tensor_behind, list(named.values()))
+            if (tensors := found(self, pytree.tree_map(Meta.of, result), *operands)) is not NotImplemented:
+                self._record(result, tensors)
+                self._private.update(map(id, pytree.tree_leaves(result)))
+                return result
+        with self:
+            result = torch_private.decompose(func, args, kwargs)
+        if result is NotImplemented:
+            raise Unsupported(name)
         return result
 
     def _record(self, stand_ins: Any, tensors: Any) -> None:

@@ -1,88 +1,80 @@
 """The rule for convolutions, each of which is a contraction over taps and channels.
 
 The input is gathered where it lies, or first packed: padded, with its channels last, and with whatever comes before the
-convolution fused into that pass. A row of taps is then one contiguous run, and a tile of pixels one box for TMA. When
-channels are few, the taps of the leading dimensions are folded into them, so that runs are long enough.
+convolution fused into that pass. A row of taps is then one contiguous run, and a tile of pixels one box for TMA.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.compiler.ir.expr import FLOAT, Expr, Tensor, inside, op
-from burnish.compiler.ir.index import Index, flatten, unflatten
-from burnish.compiler.lowering.context import Lowering, Packing, Unsupported, rule
+import torch
+
+from burnish.compiler.ir.expr import FLOAT, Const, Expr, Reduce, Tensor, cast, const, estimated, inside, op, rounded
+from burnish.compiler.ir.index import Axis, Index, flatten, unflatten
+from burnish.compiler.lowering.context import Lowering, rule
 from burnish.compiler.lowering.movement import At, padded
-from burnish.compiler.lowering.products import contract
-from burnish.compiler.lowering.reducing import per_dim
-from burnish.compiler.tiling import ALIGNMENT, power_of_two
-from burnish.graph.graph import Graph, Node
+from burnish.compiler.lowering.packings import Geometry, Packing
+from burnish.compiler.lowering.products import term
+from burnish.compiler.lowering.reducing import per_dim, reduce_over
+from burnish.compiler.lowering.spans import Span
+from burnish.compiler.product import LOW_SCALE
 from burnish.problem.tensors import Meta
 
-FEW_CHANNELS = 8
-SMALL = 2**18
-"""Elements of an input for which packing is not worth its launch."""
-MAX_EXACT_DEPTH = 256
-"""The tensor cores truncate as they add, which shows in longer fp32 sums."""
+SAMPLES, SAMPLE_RUN = 8192, 32
+"""Elements of each image from which its scale is taken, and how many of them are neighbours."""
+HEADROOM = 32.0
+"""With fp16's own factor of two, how far an element may exceed the largest sample."""
 
 
 @dataclass(frozen=True)
-class Span:
-    """A convolution along one dimension."""
+class Place:
+    """One element of the result."""
 
-    outputs: int
-    taps: int
-    stride: int
-    dilation: int
-    padding: int
-
-    @property
-    def inputs(self) -> int:
-        """Those that it reads, padding included."""
-        return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-
-    def position(self, output: Index, tap: Index) -> Index:
-        return output * self.stride + tap * self.dilation
+    image: Index
+    group: Index
+    output: Index
+    cells: At
+    phases: At
 
 
 @dataclass(frozen=True)
 class Layer:
     x: Tensor
-    spans: Sequence[Span]
-    groups: int
-    outputs: int  # in each group
-    weight: Callable[[Index, Index, Index, At], Expr]  # of a group, an output, a channel and the taps
+    kernel: Tensor
+    geometry: Geometry
 
-    @property
-    def channels(self) -> int:
-        return self.x.shape[1] // self.groups
+    def place(self, at: At) -> Place:
+        outputs, pixel = self.geometry.outputs, list(zip(at[2:], self.geometry.spans))
+        cells, phases = zip(*((index // span.period, index % span.period) for index, span in pixel))
+        return Place(at[0], at[1] // outputs, at[1] % outputs, cells, phases)
+
+    def element(self, group: Index, output: Index, channel: Index, at: Sequence[Index]) -> Expr:
+        """Of the kernel."""
+        shape = self.geometry
+        if shape.spans[0].transposed:
+            return self.kernel[(group * shape.channels + channel, output, *at)]
+        return self.kernel[(group * shape.outputs + output, channel, *at)]
+
+    def weight(self, group: Index, output: Index, channel: Index, phases: At, taps: At) -> tuple[Expr, Expr]:
+        """The weight, and whether the phases use these taps."""
+        at, used = zip(*(span.source(phase, tap) for span, phase, tap in zip(self.geometry.spans, phases, taps)))
+        return self.element(group, output, channel, at), functools.reduce(Expr.__and__, used)
 
     def input(self, image: Index, group: Index, channel: Index, positions: Sequence[Index]) -> Expr:
-        moved = (position - span.padding for position, span in zip(positions, self.spans))
-        return padded(self.x, (image, group * self.channels + channel, *moved), 0.0)
+        return padded(self.x, (image, group * self.geometry.channels + channel, *positions), 0.0)
+
+    def factors(self, place: Place, channel: Index, taps: At) -> tuple[Expr, Expr, Expr]:
+        """The weight, the input, and whether their product is a term of the sum."""
+        weight, used = self.weight(place.group, place.output, channel, place.phases, taps)
+        positions = [span.position(cell, tap) for span, cell, tap in zip(self.geometry.spans, place.cells, taps)]
+        return weight, self.input(place.image, place.group, channel, positions), used
 
 
-Factors = Callable[[Index, Index, Index, At, Index], tuple[Expr, Expr]]
-"""The weight and the input, given an image, a group, an output, a pixel and a place along K."""
-
-
-def packings(node: Node, graph: Graph, tf32: bool) -> list[Packing | None]:
-    """The forms worth trying for a convolution, likeliest first."""
-    x, weight = (graph.metas[ref.name] for ref in node.args[:2])
-    groups = node.named["groups"]
-    channels, depth = x.shape[1] // groups, weight.numel // weight.shape[0]
-    if groups > 1 and (channels == 1 or weight.shape[0] == groups):  # each channel by itself, which is no contraction
-        return [None]
-    found: list[Packing | None] = []
-    if x.dtype != FLOAT or tf32:
-        found += [Packing(0), *[Packing(1)] * (channels <= FEW_CHANNELS)]
-    if x.dtype == FLOAT and depth <= MAX_EXACT_DEPTH and (channels <= FEW_CHANNELS or not tf32):
-        found.append(Packing(exact=True))  # with so few channels, cuDNN may not use TF32 even where it is allowed
-    pointwise = math.prod(weight.shape[2:]) == 1
-    if found and x.numel > SMALL and not pointwise:
-        return found
-    return [*found, None] if x.dtype == FLOAT and not tf32 else [None, *found]  # gathered fp32 has no tensor cores
+Term = Callable[[Place, Index], Expr]
+"""Given a place along K."""
 
 
 @rule("convolution")
@@ -91,125 +83,142 @@ def _convolution(
 ) -> Tensor:
     stride, padding, dilation = (per_dim(values, len(x.shape) - 2) for values in options[:3])
     transposed, _, groups = options[3:]
-    spans = [Span(*numbers) for numbers in zip(out.shape[2:], weight.shape[2:], stride, dilation, padding)]
-    outputs = out.shape[1] // groups
-    if not transposed:
-        layer = Layer(x, spans, groups, outputs, lambda g, o, c, taps: weight[(g * outputs + o, c, *taps)])
-        result = _contraction(lowering, out, layer, lambda g, o: bias[(g * outputs + o,)] if bias else None)
-        return lowering.define(out, lambda at: result[(at[0], at[1] // outputs, at[1] % outputs, *at[2:])])
-
-    # Outputs that are equal modulo the stride form a phase, and each phase is a plain convolution with its own taps.
-    if any(span.taps % span.stride or (span.stride > 1 and span.dilation > 1) for span in spans):
-        raise Unsupported("a transposed convolution whose phases have different numbers of taps")
-    crops = [span.padding if span.stride > 1 else 0 for span in spans]
-    phased = [
-        Span(
-            math.ceil((span.outputs + crop) / span.stride),
-            taps,
-            1,
-            span.dilation,
-            span.dilation * (taps - 1) - span.padding + crop,
-        )
-        for span, crop, taps in ((span, crop, span.taps // span.stride) for span, crop in zip(spans, crops))
-    ]
-    channels, phases = x.shape[1] // groups, math.prod(stride)
-
-    def phase_weight(group: Index, output: Index, channel: Index, taps: At) -> Expr:
-        own, *phase = unflatten(output, (outputs, *stride))
-        at = ((tap * -1 + (span.taps - 1)) * step + r for tap, span, step, r in zip(taps, phased, stride, phase))
-        return weight[(group * channels + channel, own, *at)]
-
-    layer = Layer(x, phased, groups, outputs * phases, phase_weight)
-    result = _contraction(lowering, out, layer, lambda g, o: bias[(g * outputs + o // phases,)] if bias else None)
-
-    def interleaved(at: At) -> Expr:
-        shifted = [index + crop for index, crop in zip(at[2:], crops)]
-        output = flatten((at[1] % outputs, *(index % step for index, step in zip(shifted, stride))), (outputs, *stride))
-        return result[(at[0], at[1] // outputs, output, *(index // step for index, step in zip(shifted, stride)))]
-
-    return lowering.define(out, interleaved)
-
-
-def _contraction(lowering: Lowering, out: Meta, layer: Layer, bias: Callable[[Index, Index], Expr | None]) -> Tensor:
-    """The result, as [image, group, output, pixel…]."""
+    sizes = zip(out.shape[2:], weight.shape[2:], stride, dilation, padding)
+    spans = tuple(Span(*numbers, transposed) for numbers in sizes)
+    ready = x.meta.strides[1] == 1 and all(stage.target is not x for stage in lowering.stages)
+    geometry = Geometry(x.shape[0], groups, x.shape[1] // groups, out.shape[1] // groups, spans, x.meta.dtype, ready)
+    lowering.convolutions.append(geometry)
     packing = lowering.packing
-    depth, factors = _packed(lowering, layer, packing) if packing else _gathered(layer)
+    layer = Layer(x, weight, geometry.packed(packing) if packing else geometry)
+    depth, summand = _packed(lowering, layer, packing) if packing else _gathered(layer, out, lowering.tf32_convolutions)
 
     def value(at: At) -> Expr:
-        image, group, output = at[:3]
-        tf32 = lowering.tf32_convolutions or packing is not None
-        total = contract(out, depth, tf32, lambda k: factors(image, group, output, at[3:], k))
-        return total + (bias(group, output) or 0)
+        k = Axis("k", depth)
+        return Reduce("sum", (k,), (summand(layer.place(at), k.index),), 0) + (bias[at[1:2]] if bias else 0)
 
-    shape = (out.shape[0], layer.groups, layer.outputs, *(span.outputs for span in layer.spans))
-    return lowering.define(Meta.dense(shape, out.dtype), value)
+    return lowering.define(out, value)
 
 
-def _gathered(layer: Layer) -> tuple[int, Factors]:
-    sizes = (*(span.taps for span in layer.spans), layer.channels)
+def _gathered(layer: Layer, out: Meta, tf32: bool) -> tuple[int, Term]:
+    sizes = (*(span.taps for span in layer.geometry.spans), layer.geometry.channels)
 
-    def factors(image: Index, group: Index, output: Index, pixel: At, k: Index) -> tuple[Expr, Expr]:
+    def summand(place: Place, k: Index) -> Expr:
         *taps, channel = unflatten(k, sizes)
-        positions = [span.position(index, tap) for span, index, tap in zip(layer.spans, pixel, taps)]
-        return layer.weight(group, output, channel, tuple(taps)), layer.input(image, group, channel, positions)
+        weight, x, used = layer.factors(place, channel, tuple(taps))
+        exact = op("where", used, weight * x, 0.0)
+        if layer.geometry.is_depthwise:
+            return exact
+        fast = term(out, tf32, op("where", used, weight, 0.0), x)
+        return fast if isinstance(used, Const) else estimated(fast, exact, used)
 
-    return math.prod(sizes), factors
+    return math.prod(sizes), summand
 
 
-def _packed(lowering: Lowering, layer: Layer, packing: Packing) -> tuple[int, Factors]:
-    spans, dtype = layer.spans, layer.x.meta.dtype
-    copies, unit = 3 if packing.exact else 1, ALIGNMENT // dtype.itemsize
-
-    def layout(folded: int) -> tuple[tuple[int, ...], int, list[int], list[int]]:
-        """What makes up a packed channel, how many there are, the packed image's sides, and the taps that remain."""
-        parts = (copies, *(span.taps for span in spans[:folded]), layer.channels)
-        sides = [span.outputs if dim < folded else span.inputs for dim, span in enumerate(spans)]
-        return parts, math.ceil(math.prod(parts) / unit) * unit, sides, [span.taps for span in spans[folded:]]
-
-    def traffic(folded: int) -> float:
-        """The packed image goes to memory and back. Its windows come from the L2 cache, about 2.5 times as fast."""
-        _, width, sides, taps = layout(folded)
-        run = width * (taps[-1] if taps and spans[-1].dilation == 1 else 1)
-        fetched = math.prod(taps) * width / run * max(power_of_two(run) if run < 64 else run, 16)
-        return 2 * math.prod(sides) * width + math.prod(span.outputs for span in spans) * fetched / 2.5
-
-    folded = sorted(range(len(spans) + 1), key=traffic)[packing.rank]
-    parts, width, sides, taps = layout(folded)
-
-    def filled(channel: Index, second_high: int, value: Callable[[At, Index], Expr]) -> Expr:
-        copy, *own_taps, own = unflatten(channel, parts)
-        element = value(tuple(own_taps), own)
-        return op(
-            "where",
-            inside(channel, math.prod(parts)),
-            _part(element, copy, second_high) if packing.exact else element,
-            0.0,
-        )
+def _packed(lowering: Lowering, layer: Layer, packing: Packing) -> tuple[int, Term]:
+    shape, spans = layer.geometry, layer.geometry.spans
+    scales = _Scales(lowering, layer, packing.precision == "exact") if packing.precision != "own" else None
+    periods, exact = [span.period for span in spans], packing.precision == "exact"
+    depths = (3 if exact else 1, *(span.row_taps for span in spans), shape.width)
 
     def image(at: At) -> Expr:
-        def value(own_taps: At, channel: Index) -> Expr:
-            moved = [span.position(index, tap) for span, index, tap in zip(spans, at[2:], own_taps)]
-            return layer.input(at[0], at[1], channel, [*moved, *at[2 + folded : -1]])
+        number, group, plane, *rows, wide = at
+        *parts, channel = unflatten(wide, shape.parts)
+        positions = [span.packed_position(row, part) for span, row, part in zip(spans, rows, parts)]
+        value = op("where", inside(wide, math.prod(shape.parts)), layer.input(number, group, channel, positions), 0.0)
+        return scales.input(value, number, plane) if scales else value
 
-        return filled(at[-1], 2, value)
+    def taps_of(k: Index) -> tuple[Index, At, Expr]:
+        """The channel and the taps, and whether there are any or it is padding."""
+        _, *rows, wide = unflatten(k, depths)
+        *parts, channel = unflatten(wide, shape.parts)
+        taps = tuple(row * span.folded + part for span, row, part in zip(spans, rows, parts))
+        return channel, taps, inside(wide, math.prod(shape.parts))
 
     def filters(at: At) -> Expr:
-        return filled(at[-1], 1, lambda own_taps, channel: layer.weight(at[0], at[1], channel, (*own_taps, *at[2:-1])))
+        group, phase, output, k = at
+        channel, taps, real = taps_of(k)
+        weight, used = layer.weight(group, output, channel, unflatten(phase, periods), taps)
+        value = op("where", real & used, weight, 0.0)
+        return scales.weight(value, group, output, unflatten(k, depths)[0]) if scales else value
 
-    pixels = lowering.pin("pixels", Meta.dense((layer.x.shape[0], layer.groups, *sides, width), dtype), image)
-    weights = lowering.pin("filters", Meta.dense((layer.groups, layer.outputs, *taps, width), dtype), filters)
+    sides = (shape.images, shape.groups, 1 + exact, *(span.rows for span in spans), shape.width)
+    pixels = lowering.pin("pixels", Meta.dense(sides, shape.dtype), image)
+    sides = (shape.groups, shape.phases, shape.outputs, math.prod(depths))
+    weights = lowering.pin("filters", Meta.dense(sides, shape.dtype), filters)
 
-    def factors(image: Index, group: Index, output: Index, pixel: At, k: Index) -> tuple[Expr, Expr]:
-        *rest, channel = unflatten(k, (*taps, width))
-        moved = [span.position(index, tap) for span, index, tap in zip(spans[folded:], pixel[folded:], rest)]
-        return weights[(group, output, *rest, channel)], pixels[(image, group, *pixel[:folded], *moved, channel)]
+    def summand(place: Place, k: Index) -> Expr:
+        copy, *row_taps, wide = unflatten(k, depths)
+        rows = [span.row(cell, tap) for span, cell, tap in zip(spans, place.cells, row_taps)]
+        left = weights[(place.group, flatten(place.phases, periods), place.output, k)]
+        fast = term(pixels.meta, True, left, pixels[(place.image, place.group, (copy + 1) // 2, *rows, wide)])
+        channel, taps, real = taps_of(k)
+        weight, x, used = layer.factors(place, channel, taps)
+        truth = op("where", used & real & inside(copy, 1), weight * x, 0.0)
+        if scales:
+            return estimated(fast, truth, used, *scales.undoing(place, math.prod(depths)))
+        return fast if isinstance(used, Const) else estimated(fast, truth, used)
 
-    return math.prod(taps) * width, factors
+    return math.prod(depths), summand
 
 
-def _part(value: Expr, copy: Index, second_high: int) -> Expr:
-    """x w = high high + low high + high low. An infinity goes into the first product alone, where it cannot meet a
-    zero or a low part of the other sign."""
-    high = op("to_tf32", value)
-    rest = op("where", inside(copy - second_high, 1), high, value - high)
-    return op("where", inside(copy, 1), value, op("where", op("lt", op("abs", high), math.inf), rest, 0.0))
+class _Scales:
+    """Powers of two that bring fp32 operands into fp16's range: one for each image, and one for each filter.
+
+    An image's is taken from a sample. An element that overflows leaves an infinity in its tile, and elements that
+    underflow matter only to results below a floor. Either way the tile is redone in fp32.
+
+    With `exact`, x w = low high + high low + high high, added in that order, since small terms truncate least.
+    """
+
+    def __init__(self, lowering: Lowering, layer: Layer, exact: bool) -> None:
+        self.exact = exact
+        images, *sides = layer.x.shape
+        shape, size = layer.geometry, math.prod(sides)
+        runs = min(SAMPLES, size) // SAMPLE_RUN
+        window = (runs, SAMPLE_RUN) if size > 2 * SAMPLES else (1, size)
+        step = (size // window[0] - 1) | 1  # odd, so that it visits all columns
+
+        def sample(at: At, within: At) -> tuple[Expr]:
+            value = op("abs", layer.x[(*at, *unflatten(within[0] * step + within[1], sides))])
+            return (op("where", op("lt", value, math.inf), value, 0.0),)
+
+        def over_filters(kind: str, value: Callable[[Expr, At], Expr]) -> Tensor:
+            def state(at: At, within: At) -> tuple[Expr]:
+                return (value(op("abs", layer.element(at[0], at[1], within[0], within[1:])), at),)
+
+            taps = (shape.channels, *layer.kernel.shape[2:])
+            return reduce_over(lowering, kind, (shape.groups, shape.outputs), taps, state)[0]
+
+        def inexact(size: Expr, at: At) -> Expr:
+            return cast(op("gt", size, 0.0) & op("lt", size * self._of_filter(*at), 2.0**-3), FLOAT)
+
+        (self.largest_input,) = reduce_over(lowering, "max", (images,), window, sample)
+        self.largest_weight = over_filters("max", lambda size, _: size)
+        self.inexact_weights = over_filters("sum", inexact) if exact else None
+
+    def _of_image(self, image: Index) -> Expr:
+        largest = self.largest_input[(image,)]
+        return op("float16_scale", op("where", op("eq", largest, 0.0), 1.0, largest) * HEADROOM)
+
+    def _of_filter(self, group: Index, output: Index) -> Expr:
+        return op("float16_scale", self.largest_weight[(group, output)])
+
+    def input(self, value: Expr, image: Index, plane: Index) -> Expr:
+        scaled = op("never_flushed", value, self._of_image(image))
+        low = (scaled - rounded(scaled, torch.float16)) * LOW_SCALE
+        return op("where", inside(plane, 1), low, scaled) if self.exact else scaled
+
+    def weight(self, value: Expr, group: Index, output: Index, copy: Index) -> Expr:
+        scaled = op("never_flushed", value, self._of_filter(group, output))
+        high = rounded(scaled, torch.float16)
+        small = op("where", inside(copy, 1), high * (1 / LOW_SCALE), scaled - high)
+        return op("where", inside(copy, 2), small, scaled) if self.exact else scaled
+
+    def undoing(self, place: Place, depth: int) -> tuple[Expr, Expr]:
+        """The factor that undoes the scales, and the floor. An element that underflows is off by 2^-24 at most, and
+        meets a factor below 2^15."""
+        at = (place.group, place.output)
+        floor: Expr = const(8 * math.sqrt(depth), FLOAT)
+        if self.inexact_weights:
+            floor += 2**11 * op("sqrt", self.inexact_weights[at])
+        return op("exact_inverse", self._of_image(place.image)) * op("exact_inverse", self._of_filter(*at)), floor

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, in_bounds, indices_of, inside, op
+from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, cast, in_bounds, indices_of, inside, op, position
 from burnish.compiler.ir.index import Index, Lookup
 from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
 from burnish.problem.tensors import Meta
@@ -40,10 +40,48 @@ def _cat(lowering: Lowering, out: Meta, tensors: list[Tensor], dim: int) -> Tens
     return lowering.define(out, value)
 
 
+def _unpadded(at: At, widths: list[int]) -> list[Index]:
+    return [index - width for index, width in zip(at, [0] * (len(at) - len(widths) // 2) + widths[-2::-2])]
+
+
 @rule("constant_pad_nd")
 def _pad(lowering: Lowering, out: Meta, x: Tensor, widths: list[int], fill: Any) -> Tensor:
-    before = [0] * (len(x.shape) - len(widths) // 2) + widths[-2::-2]
-    return lowering.define(out, lambda at: padded(x, [index - width for index, width in zip(at, before)], fill))
+    return lowering.define(out, lambda at: padded(x, _unpadded(at, widths), fill))
+
+
+@rule("pad")
+def _pad_in_any_mode(lowering: Lowering, out: Meta, x: Tensor, widths: list[int], mode: str, fill: Any) -> Tensor:
+    if mode == "constant":
+        return _pad(lowering, out, x, widths, fill or 0)
+
+    def source(index: Index, extent: int) -> Index:
+        if mode == "circular" or index.within(extent):
+            return index % extent
+        place = position(index)
+        if mode == "reflect":
+            place = extent - 1 - op("abs", extent - 1 - op("abs", place))
+        return Lookup(op("minimum", op("maximum", place, 0), extent - 1), extent, False).index
+
+    return lowering.define(out, lambda at: x[list(map(source, _unpadded(at, widths), x.shape))])
+
+
+@rule("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec")
+def _upsample(lowering: Lowering, out: Meta, x: Tensor, _: Any, factors: list[float] | None) -> Any:
+    if any(size % old for size, old in zip(out.shape, x.shape)) or any(factor % 1 for factor in factors or ()):
+        return NotImplemented
+    return lowering.define(out, lambda at: x[[i // (size // old) for i, size, old in zip(at, out.shape, x.shape)]])
+
+
+@rule("slice_scatter")
+def _slice_scatter(lowering: Lowering, out: Meta, x: Tensor, part: Tensor, dim: int, *bounds: Any) -> Tensor:
+    places = range(x.shape[dim])[slice(*bounds)]
+
+    def value(at: At) -> Expr:
+        index = at[dim] - places.start
+        within = inside(index // places.step, len(places)) & inside(index % places.step, 1)
+        return op("where", within, cast(part[replaced(at, dim, index // places.step)], out.dtype), x[at])
+
+    return lowering.define(out, value)
 
 
 @rule("flip", "prims.rev")
@@ -78,7 +116,7 @@ def _repeat(lowering: Lowering, out: Meta, x: Tensor, _: list[int]) -> Tensor:
 def _lookup(indices: Tensor, at: Sequence[Index], extent: int) -> Index:
     if indices.meta.dtype not in (torch.int32, torch.int64):
         raise Unsupported("indexing with a mask")
-    return Lookup(broadcast(indices, at, indices.meta.dtype), extent).index
+    return Lookup(broadcast(indices, at, indices.meta.dtype), extent, True).index
 
 
 @rule("gather")

@@ -11,13 +11,17 @@ from burnish.compiler.lowering.reducing import Along
 from burnish.problem.tensors import Meta
 
 
-def contract(out: Meta, extent: int, tf32: bool, factors: Callable[[Index], tuple[Expr, Expr]]) -> Expr:
+def term(out: Meta, tf32: bool, *factors: Expr) -> Expr:
     """Each factor is marked with the precision that the tensor cores may take it in."""
     if not out.dtype.is_floating_point:
         raise Unsupported("a product of integers")
+    left, right = (op("to_tf32", x) if tf32 and out.dtype == FLOAT else rounded(x, out.dtype) for x in factors)
+    return left * right
+
+
+def contract(out: Meta, extent: int, tf32: bool, factors: Callable[[Index], tuple[Expr, Expr]]) -> Expr:
     k = Axis("k", extent)
-    left, right = (op("to_tf32", x) if tf32 and out.dtype == FLOAT else rounded(x, out.dtype) for x in factors(k.index))
-    return Reduce("sum", (k,), (left * right,), 0)
+    return Reduce("sum", (k,), (term(out, tf32, *factors(k.index)),), 0)
 
 
 @rule("addmm.default", "baddbmm.default")

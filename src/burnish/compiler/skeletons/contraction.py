@@ -5,16 +5,18 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
+from burnish.compiler import support
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member, ProductGroup
-from burnish.compiler.ir.expr import Expr, Reduce, Stage, Tensor, find, op
+from burnish.compiler.ir.expr import Reduce, Stage, Tensor, find
 from burnish.compiler.ir.index import Axis, Index, constant
 from burnish.compiler.skeletons.blocks import blocks_of
 from burnish.compiler.skeletons.main_loop import MainLoop, ProductSchedule
 from burnish.compiler.skeletons.operands import Operand
 from burnish.compiler.skeletons.partials import Deferred, Running, divide, finishing, partial_tensors
+from burnish.compiler.skeletons.unfolding import unfolded
 from burnish.compiler.tiling import Strip
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
@@ -55,15 +57,20 @@ class _Contraction:
         self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
         self.emitter = Emitter(self.kernel, 2)
         self.loop = MainLoop(self.emitter, product, self.tiling, operands, schedule, card)
-        self.tiles = {strip: Axis(f"tile_{strip.axis.name}", strip.tiles) for strip in self.tiling.strips}
-        self.count = math.prod(axis.extent for axis in (*self.tiles.values(), self.loop.part, product.batch))
+        side = self.tiling.patch_side
+        self.patches = self.tiling.sides[side] if side is not None and schedule.sweep > 1 else ()
+        self.sweep = Axis("sweep", math.ceil(math.prod(strip.tiles for strip in self.patches) / schedule.sweep))
+        self.sides = [[strip.tile for strip in side if strip not in self.patches] for side in self.tiling.sides]
+        self.count = math.prod(
+            a.extent for a in (*self.sides[0], *self.sides[1], self.sweep, self.loop.part, product.batch)
+        )
         self.kernel.programs = min(self.count, card.processors) if schedule.persistent else self.count
 
     def parts(self, reduce: Reduce) -> tuple[int, Index]:
-        """How many programs share a reduction, and which of them this is."""
+        """How many tiles share a reduction, and which of them this is."""
         count, index = 1, constant(0)
         for strip in self.group.spanned(reduce):
-            count, index = count * strip.tiles, index * strip.tiles + self.tiles[strip].index
+            count, index = count * strip.tiles, index * strip.tiles + strip.tile.index
         return count, index
 
     def _parts_of(self, reductions: Sequence[Reduce]) -> dict[Reduce, Index]:
@@ -71,41 +78,42 @@ class _Contraction:
 
     def emit(self, stored: Sequence[Member], deferred: Deferred) -> None:
         e, loop = self.emitter, self.loop
+        results = [*deferred.reductions, *(member.value for member in stored)]
+        loop.needed = support.matters_only_where(self.group.total, results)
         with self._each_tile():
-            for strip in self.tiling.strips:
-                if strip.reach == strip.block:
-                    self._bind(strip, self._first(strip))
             if self.schedule.sweep == 1:
+                self._bind_tile()
                 self._epilogue(loop.total(), stored)
                 deferred.store(e, self._parts_of(deferred.reductions))
-            elif self.schedule.scheme == "native":
-                self._sweep(stored, deferred, exact=False)
-            else:
-                margin = self._sweep(stored, deferred, exact=False)
+                return
+            sweep = self._sweep_patches if self.patches else self._sweep_columns
+            if (failures := sweep(stored, deferred, exact=False)) is None:
+                return
+            if not self.patches:
                 loop.sizes = (loop.sizes[0], e.constant("BLOCK_EXACT", 16))  # so that it needs no more registers
                 self.schedule = replace(self.schedule, lanes=False, tma_store=False)
-                with loop.if_unsafe(margin):
-                    self._sweep(stored, deferred, exact=True)
+            with loop.if_any(failures):
+                sweep(stored, deferred, exact=True)
 
     @contextlib.contextmanager
     def _each_tile(self) -> Iterator[None]:
-        e, sides = self.emitter, self.tiling.sides
+        e, sides = self.emitter, self.sides
         with contextlib.ExitStack() as stack:
             tile = e.define("tl.program_id(0)", name="tile")
             if self.schedule.persistent:
                 loop = "tl.range({}, {}, {}, flatten=True)"
                 tile = stack.enter_context(e.block(loop, tile, self.count, self.kernel.programs, variable="tile"))
-            rows, columns = (math.prod(strip.tiles for strip in side) for side in sides)
-            self._decode(tile, rows * columns, (self.loop.part, self.product.batch))
+            rows, columns = (math.prod(axis.extent for axis in side) for side in sides)
+            self._decode(tile, rows * columns, (self.sweep, self.loop.part, self.product.batch))
             if self.count > rows * columns:
                 tile = e.define("{} % {}", tile, rows * columns, name="tile")
             # As many rows of tiles run together as can keep their left factor in the L2 cache.
             together = max(8, 2**24 // (self.schedule.m * self.loop.depth * self.product.dtype.itemsize))
             if self.tiling.mapping:  # tiles that read the same pixels, or neighbouring ones, run together
-                sides = (sides[1], sides[0]) if self.schedule.swap else sides
+                sides = sides[::-1] if self.schedule.swap else sides
             elif together < rows and columns > 1:
                 tile = e.define("grouped_tile({}, {}, {}, {})", tile, rows, columns, together, name="tile")
-            self._decode(tile, 1, [self.tiles[strip] for side in sides for strip in reversed(side)])
+            self._decode(tile, 1, [axis for side in sides for axis in reversed(side)])
             yield
 
     def _decode(self, number: Tile, inner: int, axes: Sequence[Axis]) -> None:
@@ -130,7 +138,7 @@ class _Contraction:
         e, axis = self.emitter, strip.axis
         if strip.tiles == 1:
             return literal(0)
-        number = e.bindings[self.tiles[strip]].position
+        number = e.bindings[strip.tile].position
         size = self._size(strip) if strip.reach == strip.block else strip.reach
         return e.block_start(number, size, axis.extent, f"first_{axis.name}") if strip.reach > 1 else number
 
@@ -142,9 +150,44 @@ class _Contraction:
             masked = strip.axis.extent % strip.reach != 0
             self.emitter.bind_block(strip.axis, self._side(strip), self._size(strip), start, masked)
 
-    def _sweep(self, stored: Sequence[Member], deferred: Deferred, exact: bool) -> Expr | None:
-        """Returns the margin of a split product."""
-        e, group, n, (strip,) = self.emitter, self.group, self.product.n, self.tiling.sides[1]
+    def _bind_tile(self) -> None:
+        for strip in self.tiling.strips:
+            if strip.reach == strip.block:
+                self._bind(strip, self._first(strip))
+
+    def _failures(self, exact: bool) -> Tile | None:
+        """A variable to gather them in. Triton would not pipeline a sweep that redid each tile at once."""
+        if exact or not self.loop.can_fail:
+            return None
+        dims = self.loop.failure_dims
+        shape = (size if dim in dims else 1 for dim, size in enumerate(self.loop.sizes))
+        return self.emitter.define("tl.zeros(({}, {}), tl.int32)", *shape, name="failures", dims=dims, here=True)
+
+    def _swept_total(self, failures: Tile | None, exact: bool) -> Tile:
+        e, loop = self.emitter, self.loop
+        total = loop.exact_total() if exact else loop.fast_total()
+        if failures is None:
+            return total
+        e.update([failures], [e.define("{} | {}", e.current(failures), loop.failures(total))])
+        return loop.unscaled(total)
+
+    def _sweep_patches(self, stored: Sequence[Member], deferred: Deferred, exact: bool) -> Tile | None:
+        """The weights stay on chip while the patches go by."""
+        e, count, failures = self.emitter, math.prod(strip.tiles for strip in self.patches), self._failures(exact)
+        first = e.define("{} * {}", e.index(self.sweep.index), self.schedule.sweep, name="first_patch")
+        end = e.define("tl.minimum({} + {}, {})", first, self.schedule.sweep, count, name="end_patch")
+        with e.block("range({}, {})", first, end, variable="patch") as number:
+            self._decode(number, 1, [strip.tile for strip in reversed(self.patches)])
+            self._bind_tile()
+            self._epilogue(self._swept_total(failures, exact), stored)
+            deferred.store(e, self._parts_of(deferred.reductions))
+        e.reframe(2)
+        return failures and e.current(failures)
+
+    def _sweep_columns(self, stored: Sequence[Member], deferred: Deferred, exact: bool) -> Tile | None:
+        """The left factor stays on chip, and so do reductions along N."""
+        e, n, (strip,) = self.emitter, self.product.n, self.tiling.sides[1]
+        self._bind_tile()
         final = [member for member in stored if n not in member.place.axes]
         within = [reduce for reduce in deferred.reductions if n not in reduce.over]
         along = [reduce for reduce in deferred.reductions if n in reduce.over]
@@ -153,23 +196,11 @@ class _Contraction:
         for reduce in dict.fromkeys(wanted):
             by_lane = reduce.over == (n,) and self.schedule.lanes
             running.append(Running(e, reduce, (1, self.loop.sizes[1]) if by_lane else None))
-        checked = self.schedule.scheme == "split" and not exact
-        if checked:
-            margin = Running(e, Reduce("min", (n,), (group.total,), 0))
-        first = self._first(strip)
-        with e.block(
-            "range({}, {}, {})",
-            first,
-            e.define("{} + {}", first, strip.reach, hint="end_n"),
-            self.loop.sizes[1],
-            variable="start_n",
-        ) as start:
+        failures, first = self._failures(exact), self._first(strip)
+        end = e.define("{} + {}", first, strip.reach, hint="end_n")
+        with e.block("range({}, {}, {})", first, end, self.loop.sizes[1], variable="start_n") as start:
             self._bind(strip, start)
-            total = self.loop.exact_total() if exact else self.loop.fast_total()
-            if checked:
-                margin.set((op("minimum", *margin.state(), self.loop.margin(total)),))
-                total = self.loop.unscaled(total)
-            self._epilogue(total, [member for member in stored if member not in final])
+            self._epilogue(self._swept_total(failures, exact), [member for member in stored if member not in final])
             deferred.store(e, self._parts_of(within))
             for state in running:
                 state.advance()
@@ -180,12 +211,11 @@ class _Contraction:
         deferred.store(e, self._parts_of(along))
         for state in running:  # the exact sweep must work them out afresh
             e.forget(state.reduce)
-        return margin.state()[0] if checked else None
+        return failures and e.current(failures)
 
     def _epilogue(self, total: Tile, stored: Sequence[Member]) -> None:
-        if self.group.cuts or sum(strip.block > 1 for strip in self.tiling.strips) > 2:
-            total = self._unfolded(total)
-        self.emitter.remember(self.group.total, total)
+        sizes = {strip: self._size(strip) for strip in self.tiling.strips}
+        self.emitter.remember(self.group.total, unfolded(self.emitter, self.group, total, sizes, self.loop.starts))
         for member in stored:
             if not (self.schedule.tma_store and self._store_block(member)):
                 self.emitter.store(member.place, member.value)
@@ -193,39 +223,18 @@ class _Contraction:
     def _store_block(self, member: Member) -> bool:
         """Through TMA, if it can be."""
         e, dtype, (m, n) = self.emitter, member.place.tensor.meta.dtype, (self.product.m, self.product.n)
-        found = blocks_of(member.place, [m], n, dtype)
-        if found is None or found.axes != (m, n) or dtype.itemsize not in (2, 4) or len(e.tile(member.value).dims) < 2:
+        found = blocks_of(member.place, {m: self.schedule.m, n: self.schedule.n}, dtype)
+        if (
+            not found
+            or found.sides[-1].axis is not n
+            or dtype.itemsize not in (2, 4)
+            or len(e.tile(member.value).dims) < 2
+        ):
             return False
-        descriptor, form, tiles = found.address(e, {m: self.schedule.m, n: self.schedule.n}, self.loop.starts)
+        descriptor, form, tiles = found.address(e, self.loop.starts)
         block = e.stored_as(member.value, dtype)
-        if found.rank > 2:
+        if len(found.sides) > 2:
             block = e.define("{}.reshape(1, {}, {})", block, *self.loop.sizes)
         e.effect(f"{{}}.store({form}, {{}})", descriptor, *tiles, block)
         self.kernel.writes.append(member.place.tensor)
         return True
-
-    def _unfolded(self, total: Tile) -> Tile:
-        """Reshape the tile so that each axis of a patch, and each run that a reduction covers, has a dimension."""
-        e = self.emitter
-        dims: list[tuple[Axis, Tile, Tile | None, bool]] = []  # each with its size, its start, and whether it is masked
-        for strip in self.tiling.strips:
-            start, masked = self.loop.starts[strip.axis], strip.axis.extent % strip.block != 0
-            if strip.axis not in self.group.cuts:
-                dims += [(strip.axis, self._size(strip), start, masked)] * (strip.block > 1)
-                continue
-            runs, within = self.group.cuts[strip.axis]
-            run = e.constant("RUN", within.extent)
-            start = e.define("{} // {}", start, run)
-            if strip.block > within.extent:
-                dims.append(
-                    (runs, e.constant(f"RUNS_{strip.axis.name.upper()}", strip.block // within.extent), start, masked)
-                )
-            else:
-                e.bind(runs, start)
-            dims.append((within, run, None, False))
-        e.reframe(len(dims))
-        for dim, (axis, size, first, masked) in enumerate(dims):
-            e.bind_block(axis, dim, size, first, masked)
-        sizes = [size for _, size, _, _ in dims]
-        form = f"{{}}.reshape({', '.join(['{}'] * len(dims))})"
-        return e.define(form, total, *sizes, name="unfolded", dims=frozenset(range(len(dims))))

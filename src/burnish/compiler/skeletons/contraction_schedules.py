@@ -8,23 +8,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from burnish.compiler.fusion import ProductGroup
-from burnish.compiler.ir.expr import FLOAT, Reduce
+from burnish.compiler.ir.expr import FLOAT
 from burnish.compiler.product import Product
-from burnish.compiler.skeletons.main_loop import MAX_UNROLLED_STEPS, ProductSchedule
-from burnish.compiler.skeletons.operands import can_pack, is_tf32
-from burnish.compiler.tiling import Tiling, Windows, patch, power_of_two, windows_of
+from burnish.compiler.skeletons.main_loop import ProductSchedule
+from burnish.compiler.skeletons.operands import can_pack
+from burnish.compiler.tiling import Tiling, power_of_two
 from burnish.device.cards import Card
 
 SEEDS = 14
+MAX_UNROLLED_STEPS = 4
 _TILES = (
     (128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8), (64, 256, 4), (128, 64, 4), (128, 64, 8), (64, 128, 4),
     (64, 64, 4), (128, 32, 4), (64, 32, 4), (32, 128, 4), (32, 64, 2), (32, 32, 2), (128, 16, 4), (64, 16, 4),
     (16, 128, 4), (16, 64, 2), (32, 16, 2), (16, 32, 2), (16, 16, 1),
 )  # fmt: skip
-_PATCH_TILES = ((256, 64, 8), (256, 32, 4), (256, 16, 4))
 # In clock cycles, or bytes and operations per cycle, on one multiprocessor of a Hopper card.
 _TENSOR_RATE, _FMA_RATE, _L2_RATE, _DRAM_RATE = 4096, 200, 52, 13
-_START, _LAUNCH, _LATENCY, _STEP = 2000, 4500, 1400, 60
+_START, _LAUNCH, _LATENCY = 2000, 4500, 1400
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,9 @@ class Demands:
 
     reduces: tuple[bool, bool]  # along each side, beyond short runs
     run: tuple[int, int]  # the length of the short runs on each side, or 1
-    pixel_runs: tuple[int, ...] = ()  # the same along each axis of a patch
 
     def swapped(self) -> "Demands":
-        return Demands(self.reduces[::-1], self.run[::-1], self.pixel_runs)
+        return Demands(self.reduces[::-1], self.run[::-1])
 
 
 @functools.cache
@@ -47,24 +46,11 @@ def _space(*facts: Any) -> "Space":
 def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card: Card) -> "Space":
     """`epilogue` fuses what it can under a tiling."""
     plain_fp32 = product.dtype == FLOAT and not product.tf32
-    ready = card.has_tma and not plain_fp32 and (is_tf32(product.right) or not product.tf32)
-    windows = windows_of(product) if ready else None
     splittable = all(can_pack(product, *side) for side in ((product.left, product.m), (product.right, product.n)))
-
-    def space(windows: Windows | None) -> Space:
-        box = [256] * len(windows.shape) if windows else []
-        probe = epilogue(Tiling.windowed(product, windows, 1, 256, box) if windows else Tiling.plain(product, 256, 256))
-        found = [member.reduction for member in probe.members.values() if isinstance(member.reduction, Reduce)]
-        left, right = (any(probe.covers(r, strip) for r in found for strip in side) for side in probe.tiling.sides)
-        first, *rest = (probe.cuts[s.axis][1].extent if s.axis in probe.cuts else 1 for s in probe.tiling.strips)
-        demands = (
-            Demands((left, right), (first, 1), tuple(rest)) if windows else Demands((left, right), (first, rest[0]))
-        )
-        extents = (axis.extent for axis in (product.batch, product.m, product.n, product.k))
-        return _space(*extents, product.dtype.itemsize, plain_fp32, splittable, windows, demands, card)
-
-    found = space(windows)
-    return found if windows is None or found.seeds else space(None)
+    probe = epilogue(Tiling.plain(product, 256, 256))
+    reduces, runs = zip(*(probe.demands(edge) for edge in probe.tiling.edges))
+    extents = (axis.extent for axis in (product.batch, product.m, product.n, product.k))
+    return _space(*extents, product.dtype.itemsize, plain_fp32, splittable, Demands(reduces, runs), card)
 
 
 @dataclass(frozen=True)
@@ -76,26 +62,14 @@ class Space:
     itemsize: int
     plain_fp32: bool  # whether the factors need more bits than the tensor cores take
     splittable: bool
-    windows: Windows | None
     demands: Demands
     card: Card
 
-    def _box(self, s: ProductSchedule) -> tuple[int, ...] | None:
-        assert self.windows is not None
-        return patch(s.m if s.swap else s.n, self.windows.shape, self.demands.pixel_runs)
-
     def tiling(self, oriented: Product, s: ProductSchedule) -> Tiling:
-        if self.windows is None:
-            return Tiling.plain(oriented, s.m, s.n, s.sweep)
-        return Tiling.windowed(oriented, self.windows, int(not s.swap), s.n if s.swap else s.m, self._box(s) or ())
+        return Tiling.plain(oriented, s.m, s.n, s.sweep)
 
     def _extents(self, s: ProductSchedule) -> tuple[int, int, int]:
-        """With windows, they include what hangs over the edges of the image and the ends of the runs."""
-        n, k = self.n, self.k
-        if self.windows and (box := self._box(s)):
-            n = math.prod(math.ceil(extent / block) * block for extent, block in zip(self.windows.shape, box))
-            k = k // self.windows.run * math.ceil(self.windows.run / s.k) * s.k
-        return (n, self.m, k) if s.swap else (self.m, n, k)
+        return (self.n, self.m, self.k) if s.swap else (self.m, self.n, self.k)
 
     def _demands(self, schedule: ProductSchedule) -> Demands:
         return self.demands.swapped() if schedule.swap else self.demands
@@ -122,9 +96,6 @@ class Space:
             block <= min(max(power_of_two(extent), 16), 256) for block, extent in zip((s.m, s.n, s.k), (m, n, k))
         )
         sweeps = s.sweep > 1
-        by_tma = s.tma and s.m >= 64 and s.warps >= 4
-        if self.windows and not (by_tma and self._box(s) and s.splits == s.sweep == 1 and s.pack and not s.tma_store):
-            return False
         return (
             snug
             and 1 <= s.warps <= 8
@@ -162,7 +133,6 @@ class Space:
         fetched = (s.m * (s.sweep == 1) + s.n) * depth * size
         in_flight = together * (s.stages - 1) * self._stage_bytes(s)
         tile = max(2 * s.m * s.n * depth / rate, fetched / min(_L2_RATE, in_flight / _LATENCY * 2))
-        tile += _STEP * depth / s.k * bool(self.windows)
         epilogue = s.m * s.n / 12 + (100 if s.lanes else 300)
         exposed = (_START * (0.3 if s.persistent else 1) + s.sweep * epilogue) / together**0.7
         active = min(programs, card.processors)
@@ -182,15 +152,14 @@ class Space:
     def _candidates(self) -> Iterator[ProductSchedule]:
         processors = self.card.processors
         schemes = ("native", "split") if self.plain_fp32 and self.splittable else ("native",)
-        swaps = (False, True) if self.m < 64 or self.demands.reduces[0] or self.windows else (False,)
-        step, run = 128 // self.itemsize, self.windows.run if self.windows else self.k
-        tiles, steps = ((*_TILES, *_PATCH_TILES), (step, step // 2)) if self.windows else (_TILES, (step, 2 * step))
-        for scheme, swap, (m, n, warps), stages in itertools.product(schemes, swaps, tiles, (4, 3, 5, 2)):
-            for k in (64,) if scheme == "split" else (16, 32) if self.plain_fp32 else steps:
-                base = ProductSchedule(m, n, min(k, max(power_of_two(run), 16)), warps, stages, scheme, swap=swap)  # type: ignore[arg-type]
+        swaps = (False, True) if self.m < 64 or self.demands.reduces[0] else (False,)
+        step = 128 // self.itemsize
+        for scheme, swap, (m, n, warps), stages in itertools.product(schemes, swaps, _TILES, (4, 3, 5, 2)):
+            for k in (64,) if scheme == "split" else (16, 32) if self.plain_fp32 else (step, 2 * step):
+                base = ProductSchedule(m, n, min(k, max(power_of_two(self.k), 16)), warps, stages, scheme, swap=swap)  # type: ignore[arg-type]
                 programs, columns = self._programs(base), math.ceil(self._extents(base)[1] / n)
                 yield base
-                yield replace(base, persistent=True, tma_store=self.card.has_tma and not self.windows)
+                yield replace(base, persistent=True, tma_store=self.card.has_tma)
                 yield from (replace(base, splits=waves * processors // programs) for waves in (1, 2))
                 sweep = math.ceil(columns / math.ceil(8 * processors * columns / programs))
                 for lanes, registers in itertools.product((False, True), repeat=2):

@@ -1,25 +1,27 @@
 """A contraction's main loop: the dots that make one tile of the product."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
+from burnish.compiler import support
 from burnish.compiler.emit.builder import literal
-from burnish.compiler.emit.emitter import Emitter, plain_load
+from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Tile
-from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, cast, op, rewrite
-from burnish.compiler.ir.index import Axis
-from burnish.compiler.product import Product
+from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, cast, op, plain_load, rewrite
+from burnish.compiler.ir.index import Axis, Index, constant, unflatten
+from burnish.compiler.product import LOW_SCALE, Product
 from burnish.compiler.skeletons.blocks import blocks_of
-from burnish.compiler.skeletons.operands import LOW_SCALE, Operand
+from burnish.compiler.skeletons.operands import Operand
+from burnish.compiler.skeletons.skipping import live_steps
 from burnish.compiler.tiling import Tiling
 from burnish.device.cards import Card
 
-MAX_UNROLLED_STEPS = 4
 EXACT_CHUNK = 128
 """The fp32 path adds this many terms at a time, which keeps a long sum as accurate as the library's."""
 
@@ -36,11 +38,12 @@ class ProductSchedule:
     tma: bool = True
     swap: bool = False  # whether the second factor goes on the left, as suits weights when tokens are few
     splits: int = 1  # how many programs share K
-    sweep: int = 1  # how many tiles along N one program takes, keeping its left factor and its reductions
+    sweep: int = 1  # how many tiles along N, or patches, one program takes while it keeps the other factor
     lanes: bool = False  # see `Running`
     registers: bool = False  # whether a sweep keeps the left factor in registers
     persistent: bool = False
     tma_store: bool = False
+    apart: bool = False  # whether leading phases get tiles of their own, which skip the taps that they do not use
 
     def depth(self, k: int) -> int:
         """How much of K one program covers."""
@@ -69,6 +72,12 @@ class MainLoop:
         self.part = Axis("part", math.ceil(product.k.extent / self.depth))
         self.sizes = (emitter.constant("BLOCK_M", schedule.m), emitter.constant("BLOCK_N", schedule.n))
         self.starts: dict[Axis, Tile] = {}
+        self.needed: Expr = support.ALWAYS  # where the epilogue uses the total
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether a tile may have to be redone in plain fp32."""
+        return self.schedule.scheme == "split" or self.product.estimate is not None
 
     def _zeros(self, name: str) -> Tile:
         return self.emitter.define(
@@ -78,43 +87,67 @@ class MainLoop:
     def _held(self, tile: Tile) -> Expr:
         return self.emitter.hold(tile, FLOAT, frozenset(strip.axis for strip in self.tiling.strips))
 
-    def _k_range(self) -> tuple[Tile, Tile]:
-        e, extent = self.emitter, self.product.k.extent
-        if self.part.extent == 1:
-            return literal(0), literal(extent)
-        first = e.block_start(e.bindings[self.part].position, self.depth, extent, "first_k")
-        end = e.define("{} + {}", first, self.depth, hint="end_k")
-        return first, e.define("tl.minimum({}, {})", end, extent, name="end_k") if extent % self.depth else end
+    def _on_tile(self, value: Expr) -> Expr:
+        """A value in the product's axes, with each side of several axes laid along one dimension."""
+        spread: dict[Axis, Index] = {}
+        for dim, side in enumerate(self.tiling.sides):
+            if len(box := [strip for strip in side if strip.block > 1]) > 1:
+                lane = Axis("mn"[dim], math.prod(strip.block for strip in box))
+                self.emitter.bind_block(lane, dim, self.sizes[dim], None, False)
+                within = unflatten(lane.index, [strip.block for strip in box])
+                spread |= {strip.axis: strip.first + index for strip, index in zip(box, within)}
+        return rewrite(rewrite(value, self.tiling.mapping), spread)
 
-    def _block_of(self, value: Expr, side: int, start: Tile) -> Tile:
+    def _k_range(self) -> tuple[Tile, Tile]:
+        """This program's share of K, without the steps whose terms are all zero or unused."""
+        e, product, extent = self.emitter, self.product, self.product.k.extent
+        first, end = literal(0), literal(extent)
+        if self.part.extent > 1:
+            first = e.block_start(e.bindings[self.part].position, self.depth, extent, "first_k")
+            end = e.define("{} + {}", first, self.depth, hint="end_k")
+            end = e.define("tl.minimum({}, {})", end, extent, name="end_k") if extent % self.depth else end
+        if self.tiling.mapping or self.schedule.sweep > 1:
+            return first, end
+        test = support.nonzero_only_where(product.left * product.right) & self.needed
+        if live := live_steps(e, test, product.k, self.schedule.k, self.tiling.strips, product.batch):
+            first = e.define("tl.maximum({}, {} * {})", first, live[0], self.schedule.k, name="first_k")
+            end = e.define("tl.minimum({}, {} * {})", end, live[1], self.schedule.k, name="end_k")
+        return first, end
+
+    def _block_of(self, value: Expr, side: int, start: Tile, taps: Mapping[Axis, Index]) -> Tile:
         """A factor's block, as [M, K] on the left and as [K, N] on the right."""
         e, k = self.emitter, self.tiling.run
         size = e.constant("BLOCK_K", self.schedule.k)
-        value = rewrite(value, self.tiling.mapping)
-        box = {strip.axis: strip.block for strip in self.tiling.sides[side] if strip.block > 1}
-        if found := blocks_of(value, list(box), k, self.dot_dtype) if self.copies_blocks else None:
-            descriptor, form, tiles = found.address(e, box | {k: self.schedule.k}, self.starts | {k: start})
-            form, k_last = f"{{}}.load({form})", found.axes[-1] is k
-            if found.rank > 2:
+        box = {strip.axis: strip.block for strip in self.tiling.sides[side] if strip.block > 1} | {k: self.schedule.k}
+        boxed = rewrite(rewrite(value, self.tiling.mapping), taps)
+        if found := blocks_of(boxed, box, self.dot_dtype) if self.copies_blocks else None:
+            descriptor, form, tiles = found.address(e, self.starts | {k: start})
+            form, k_last = f"{{}}.load({form})", found.sides[-1].axis is k
+            if len(found.sides) > 2:
                 form += ".reshape({}, {})"
                 tiles += [self.sizes[side], size] if k_last else [size, self.sizes[side]]
             form += ".T" * (k_last == (side == 1))
             return e.define(form, descriptor, *tiles, name=found.load.tensor.name, dims=frozenset([0, 1]))
-        assert len(box) == 1, "only TMA can copy a patch"
         own = Axis("k", k.extent)
         e.bind_block(own, 1 - side, size, start, k.extent % self.schedule.k != 0)
-        value = rewrite(value, {k: own.index})
+        value = rewrite(self._on_tile(value), {**taps, k: own.index})
         if (mask := e.mask(own.axes)) is not None and plain_load(value) is None:
             value = op("where", e.hold(mask, torch.bool, own.axes), value, 0.0)
-        return e.stored_as(value, self.dot_dtype)
+        tile = e.stored_as(value, self.dot_dtype)
+        shape = (size, self.sizes[1]) if side else (self.sizes[0], size)
+        return (
+            tile if len(tile.dims) == 2 else e.define("{}.broadcast_to({}, {})", tile, *shape, dims=frozenset([0, 1]))
+        )
 
     def _dot(self, left: Tile, right: Tile, total: Tile | None, name: str | None = None) -> Tile:
         precision = {True: ', input_precision="tf32"', False: ', input_precision="ieee"'}[self.product.tf32]
         form = f"tl.dot({{}}, {{}}{', {}' * (total is not None)}{precision * (self.dot_dtype == FLOAT)})"
         return self.emitter.define(form, left, right, *([total] if total else []), name=name, hint="total")
 
-    def _factors(self, start: Tile) -> tuple[list[Tile], list[Tile]]:
-        left, right = ([self._block_of(half, side, start) for half in self.operands[side].halves] for side in (0, 1))
+    def _factors(self, start: Tile, taps: Mapping[Axis, Index]) -> tuple[list[Tile], list[Tile]]:
+        left, right = (
+            [self._block_of(half, side, start, taps) for half in self.operands[side].halves] for side in (0, 1)
+        )
         if self.schedule.registers:
             left = [self.emitter.define("in_registers({})", half, name=half.hint) for half in left]
         return left, right
@@ -128,27 +161,38 @@ class MainLoop:
         return self.emitter.define("tl.fma({}, 1.0, {})", step, total, hint="total")
 
     def fast_total(self) -> Tile:
-        """For a split product, this is still in the factors' scaled units."""
+        """This is still in the factors' scaled units."""
         return self._unrolled_total() if self.schedule.sweep > 1 else self._looped_total()
 
     @contextlib.contextmanager
     def _along_k(self) -> Iterator[Tile]:
         """One loop over the taps and their runs together, since Triton pipelines only the innermost."""
-        e, taps, size = self.emitter, self.tiling.taps, self.emitter.constant("BLOCK_K", self.schedule.k)
-        if taps.extent == 1:
+        e, tiling, size = self.emitter, self.tiling, self.emitter.constant("BLOCK_K", self.schedule.k)
+        if not tiling.taps:
             with e.block("range({}, {}, {})", *self._k_range(), size, variable="start_k") as start:
                 yield start
             return
-        each = math.ceil(self.tiling.run.extent / self.schedule.k)
-        with e.block("range({})", taps.extent * each, variable="step") as step:
-            e.bind(taps, e.define("{} // {}", step, each, name="tap") if each > 1 else step)
-            yield e.define("{} % {} * {}", step, each, size, name="start_k") if each > 1 else literal(0)
+        skips = self.schedule.apart and self.product.estimate
+        used = rewrite(skips.used, tiling.mapping) if skips else support.ALWAYS
+        each = Axis("step_k", math.ceil(tiling.run.extent / self.schedule.k))
+        firsts: dict[Axis, Tile] = {}
+        counts: dict[Axis, Tile | int] = {axis: axis.extent for axis in (*tiling.taps, each) if axis.extent > 1}
+        for tap in tiling.taps:
+            if live := live_steps(e, used, tap, 1, tiling.strips, self.product.batch):
+                firsts[tap] = live[0]
+                counts[tap] = e.define("tl.maximum({} - {}, 0)", live[1], live[0], name=f"{tap.name}_count")
+        with e.block(f"range({' * '.join(['{}'] * len(counts))})", *counts.values(), variable="step") as step:
+            for place, (axis, count) in reversed(list(enumerate(counts.items()))):
+                digit = e.define("{} % {}", step, count, hint=axis.name) if place else step
+                e.bind(axis, e.define("{} + {}", firsts[axis], digit, name=axis.name) if axis in firsts else digit)
+                step = e.define("{} // {}", step, count, hint="step")
+            yield e.define("{} * {}", e.index(each.index), size, name="start_k") if each.extent > 1 else literal(0)
 
     def _looped_total(self) -> Tile:
         e, split = self.emitter, self.schedule.scheme == "split"
         variables = [self._zeros(name) for name in ("total", "correction")[: 1 + split]]
         with self._along_k() as start:
-            (left, right), (total, *small) = self._factors(start), map(e.current, variables)
+            (left, right), (total, *small) = self._factors(start, {}), map(e.current, variables)
             if split:
                 step = self._dot(left[0], right[0], None, "step")
                 correction = self._small_terms(left, right, small[0])
@@ -160,7 +204,9 @@ class MainLoop:
 
     def _unrolled_total(self) -> Tile:
         """Triton pipelines only the innermost loop, and that should be the sweep."""
-        steps = [self._factors(literal(start)) for start in range(0, self.product.k.extent, self.schedule.k)]
+        taps, starts = self.tiling.taps, range(0, self.tiling.run.extent, self.schedule.k)
+        points = itertools.product(*(map(constant, range(tap.extent)) for tap in taps))
+        steps = [self._factors(literal(start), dict(zip(taps, point))) for point in points for start in starts]
         total = None
         if self.schedule.scheme == "split":  # the small terms seed the first step, which saves a tile of registers
             for left, right in steps:
@@ -175,42 +221,64 @@ class MainLoop:
         assert total is not None
         return total
 
-    def exact_total(self) -> Tile:
-        e, product, (first, end) = self.emitter, self.product, self._k_range()
-        total = self._zeros("exact")
-        with e.block("range({}, {}, {})", first, end, EXACT_CHUNK, variable="chunk") as chunk:
-            subtotal = self._zeros("subtotal")
-            with e.block(
-                "tl.range({0}, tl.minimum({0} + {1}, {2}), num_stages=1)", chunk, EXACT_CHUNK, end, variable="k"
-            ) as k:
-                own = Axis("k", product.k.extent)
-                e.bind(own, k)
-                term = rewrite(product.left * product.right, {product.k: own.index})
-                e.update([subtotal], [e.tile(self._held(e.current(subtotal)) + term)])
-            e.update([total], [e.define("{} + {}", e.current(total), e.current(subtotal))])
+    def _plain_sum(self, name: str, first: Tile, end: Tile) -> Tile:
+        e, product, total = self.emitter, self.product, self._zeros(name)
+        with e.block("tl.range({}, {}, num_stages=1)", first, end, variable="k") as k:
+            own = Axis("k", product.k.extent)
+            e.bind(own, k)
+            term = product.estimate.exact if product.estimate else product.left * product.right
+            e.update(
+                [total], [e.tile(self._held(e.current(total)) + self._on_tile(rewrite(term, {product.k: own.index})))]
+            )
         return e.current(total)
 
-    def margin(self, scaled: Tile) -> Reduce:
-        """For each row, how far its smallest result is above what the columns' lost bits could add up to."""
-        return Reduce("min", (self.product.n,), (op("abs", self._held(scaled)) - self.operands[1].risk,), 0)
+    def exact_total(self) -> Tile:
+        e, (first, end) = self.emitter, self._k_range()
+        if self.schedule.scheme == "native":
+            return self._plain_sum("exact", first, end)
+        total = self._zeros("exact")
+        with e.block("range({}, {}, {})", first, end, EXACT_CHUNK, variable="chunk") as chunk:
+            subtotal = self._plain_sum("subtotal", chunk, e.define("tl.minimum({} + {}, {})", chunk, EXACT_CHUNK, end))
+            e.update([total], [e.define("{} + {}", e.current(total), subtotal)])
+        return e.current(total)
+
+    @property
+    def failure_dims(self) -> frozenset[int]:
+        """Each channel is held to its own floor. Otherwise rows are checked, which threads can do by themselves."""
+        floored = self.product.estimate and self.product.estimate.is_floored
+        return frozenset([int(bool(floored) and self.tiling.patch_side == 0)])
+
+    def failures(self, scaled: Tile) -> Tile:
+        """One for each row or column of the tile whose fast total cannot be trusted, and zero for the others."""
+        e, estimate = self.emitter, self.product.estimate
+        if estimate is None:  # each row's smallest result must be above what the lost bits could add up to
+            margin = Reduce("min", (self.product.n,), (op("abs", self._held(scaled)) - self.operands[1].risk,), 0)
+            return e.tile(cast(op("not", op("ge", margin, self.operands[0].risk)), torch.int32))
+        kept = self.failure_dims
+        (dim,) = scaled.dims - kept
+        peak = self._held(e.define(f"max_along(tl.abs({{}}), {dim}, keep_dims=True)", scaled, name="peak", dims=kept))
+        failed = op("not", op("lt", peak, math.inf))
+        if estimate.is_floored:
+            failed |= op("gt", peak, 0.0) & op("lt", peak, self._on_tile(estimate.floor))
+        return e.tile(cast(failed, torch.int32))
 
     def unscaled(self, scaled: Tile) -> Tile:
+        if estimate := self.product.estimate:
+            return self.emitter.tile(self._held(scaled) * self._on_tile(estimate.unscale))
         return self.emitter.tile(self._held(scaled) * self.operands[0].unscale * self.operands[1].unscale)
 
     @contextlib.contextmanager
-    def if_unsafe(self, margin: Expr | None) -> Iterator[None]:
-        e = self.emitter
-        unsafe = cast(op("not", op("ge", margin, self.operands[0].risk)), torch.int32)
-        with e.block("{} > 0", e.tile(Reduce("max", (self.product.m,), (unsafe,), 0))):
-            e.comment("Rare: an infinity, a NaN, or a range too wide for fp16 halves.")
+    def if_any(self, failures: Tile) -> Iterator[None]:
+        with self.emitter.block("tl.max({}) > 0", failures):
+            self.emitter.comment("Rare: an infinity, a NaN, or a range too wide for fp16.")
             yield
 
     def total(self) -> Tile:
         e, total = self.emitter, self.fast_total()
-        if self.schedule.scheme == "native":
+        if not self.can_fail:
             return total
-        margin = self.margin(total)
+        failures = self.failures(total)
         result = e.define("{}", self.unscaled(total), name="result", here=True)
-        with self.if_unsafe(margin):
+        with self.if_any(failures):
             e.update([result], [self.exact_total()])
         return e.current(result)

@@ -19,20 +19,17 @@ from burnish.compiler.ir.expr import (
     Stage,
     Tensor,
     cast,
-    const,
     find,
     op,
     rewrite,
     rounded,
 )
 from burnish.compiler.ir.index import Axis
-from burnish.compiler.product import Product
+from burnish.compiler.product import LOW_SCALE, Product
 from burnish.compiler.skeletons.blocks import blocks_of
 from burnish.compiler.tiling import ALIGNMENT
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
-
-LOW_SCALE = 2048.0
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ class Packer:
 
     def plain(self, value: Expr, side: Axis, pack: bool) -> Operand:
         product = self.product
-        found = blocks_of(value, [side], product.k, product.dtype)
+        found = blocks_of(value, {side: 1, product.k: 1}, product.dtype)
         if product.tf32 and not is_tf32(value):
             value, found = op("to_tf32", value), None
         if found or not pack or not can_pack(product, value, side):
@@ -97,7 +94,7 @@ class Packer:
         loses_bits = op("ne", value, 0) & op("lt", op("abs", scaled), 2.0**-14)
         count = self._store(f"{name}_inexact", Reduce("sum", (k,), (cast(loses_bits, FLOAT),), 0), rows, FLOAT)
         risk = op("where", op("eq", largest, 0), -math.inf, 2 * op("sqrt", count))  # a row of zeros is exact
-        unscale = op("divide_exactly", const(1, FLOAT), scale)
+        unscale = op("exact_inverse", scale)
         return Operand(
             (high, low),
             self._store(f"{name}_unscale", unscale, rows, FLOAT),

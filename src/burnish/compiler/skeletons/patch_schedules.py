@@ -1,0 +1,173 @@
+"""The schedules worth trying for a contraction whose tiles are patches of pixels, likeliest first."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from burnish.compiler.fusion import ProductGroup
+from burnish.compiler.ir.expr import FLOAT
+from burnish.compiler.product import Product
+from burnish.compiler.skeletons.main_loop import ProductSchedule
+from burnish.compiler.skeletons.operands import is_tf32
+from burnish.compiler.tiling import Tiling, Windows, patch, power_of_two, windows_of
+from burnish.device.cards import Card
+
+SEEDS = 10
+MAX_UNROLLED_STEPS = 12
+SWEEP = 16
+_TILES = (
+    (128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8), (64, 256, 4), (256, 64, 8), (128, 64, 4), (64, 128, 4),
+    (64, 64, 4), (256, 32, 4), (128, 32, 4), (64, 32, 4), (256, 16, 4), (128, 16, 4), (64, 16, 4), (32, 32, 2),
+    (32, 16, 1), (16, 32, 1), (16, 16, 1),
+)  # fmt: skip
+
+
+@functools.cache
+def _space(*facts: Any) -> "Space":
+    return Space(*facts)
+
+
+def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card: Card) -> "Space | None":
+    """None for a product that plain tiles suit. `epilogue` fuses what it can under a tiling."""
+    windows = windows_of(product)
+    on_tensor_cores = product.dtype != FLOAT or is_tf32(product.right)
+    if windows is None or not (on_tensor_cores or product.phases > 1 or product.estimate):
+        return None
+    probe = epilogue(Tiling.windowed(product, windows, 1, 256, [256] * len(windows.cells), windows.phase_box(False)))
+    reduces, runs = zip(*map(probe.demands, probe.tiling.edges))
+    copies = windows.boxed and on_tensor_cores and card.has_tma
+    facts = (product.batch.extent, product.dtype.itemsize, windows, copies, product.estimate is not None)
+    return _space(*facts, reduces, runs, card)
+
+
+@dataclass(frozen=True)
+class Space:
+    batch: int
+    itemsize: int
+    windows: Windows
+    copies: bool  # whether TMA can copy a patch
+    can_fail: bool
+    reduces: tuple[bool, ...]  # along the channels, and then along each axis of the pixels
+    runs: tuple[int, ...]  # likewise: the length of the epilogue's short runs, or 1
+    card: Card
+
+    def _sizes(self, s: ProductSchedule) -> tuple[int, int]:
+        """Of the tile's side with the weights, and of that with the patch."""
+        return (s.n, s.m) if s.swap else (s.m, s.n)
+
+    def _channels(self, s: ProductSchedule) -> int:
+        return self._sizes(s)[0] // math.prod(self.windows.phase_box(s.apart))
+
+    def _box(self, s: ProductSchedule) -> tuple[int, ...]:
+        windows = self.windows
+        least = tuple(math.ceil(run / period) for run, period in zip(self.runs[1:], windows.periods))
+        return patch(self._sizes(s)[1], windows.cells, least, windows.periods[-1])
+
+    def tiling(self, oriented: Product, s: ProductSchedule) -> Tiling:
+        boxes = self._box(s), self.windows.phase_box(s.apart)
+        return Tiling.windowed(oriented, self.windows, int(not s.swap), self._channels(s), *boxes)
+
+    def _counts(self, s: ProductSchedule) -> tuple[int, int]:
+        """Tiles of weights, and patches."""
+        windows = self.windows
+        phases = math.prod(
+            math.ceil(period / block) for period, block in zip(windows.periods, windows.phase_box(s.apart))
+        )
+        patches = math.prod(math.ceil(cells / block) for cells, block in zip(windows.cells, self._box(s)))
+        return self.batch * phases * math.ceil(windows.channels / self._channels(s)), patches
+
+    def _steps(self, s: ProductSchedule) -> int:
+        return math.prod(self.windows.taps) * math.ceil(self.windows.run / s.k)
+
+    def _shared_bytes(self, s: ProductSchedule) -> int:
+        weights, pixels = (size * s.k * self.itemsize for size in self._sizes(s))
+        if s.sweep > 1:  # the epilogue's own buffer cannot reuse the others
+            return self._steps(s) * (weights + s.stages * pixels) + 8192
+        return s.stages * (weights + pixels) + 8192 * s.persistent
+
+    def _registers(self, s: ProductSchedule) -> int:
+        return s.m * s.n // (32 * s.warps) * 5 // 4 + 40
+
+    def is_legal(self, s: ProductSchedule) -> bool:
+        windows, (weights, pixels), channels = self.windows, self._sizes(s), self._channels(s)
+        if min(s.m, s.n, s.k) < 16 or channels < 1:
+            return False
+        phases = math.prod(windows.phase_box(s.apart))
+        # Triton 3.6 misreads a reduction's lanes unless they are adjacent bits, which phases in lanes would break.
+        fewest = 8 if phases > 1 and (any(self.reduces) or max(self.runs) > 1) else 1
+        return (
+            fewest <= channels
+            and (channels <= max(power_of_two(windows.channels), fewest) or weights == 16)
+            and pixels <= max(math.prod(map(power_of_two, windows.cells)), 16)
+            and s.k <= max(power_of_two(windows.run), 16)
+            and (s.m >= 64 or not self.copies or math.prod(windows.cells) < 256)
+            and (s.warps < 8 or s.m >= 128)
+            and 2 <= s.stages <= 8
+            and self._shared_bytes(s) <= self.card.shared_bytes - 2048
+            and self._registers(s) <= 255
+            and (not s.apart or phases < math.prod(windows.phase_box(False)))
+            and (
+                s.sweep == 1 or (self._steps(s) <= MAX_UNROLLED_STEPS and not s.apart and s.sweep <= self._counts(s)[1])
+            )
+            and (
+                not s.persistent
+                or (s.sweep == 1 and not self.can_fail and math.prod(self._counts(s)) > self.card.processors)
+            )
+        )
+
+    def cycles(self, s: ProductSchedule) -> float:
+        """On one multiprocessor of a Hopper card."""
+        card, windows, (weights, pixels), box = self.card, self.windows, self._sizes(s), self._box(s)
+        phase_box = windows.phase_box(s.apart)
+        kinds, patches = self._counts(s)
+        programs = kinds * math.ceil(patches / s.sweep)
+        rounds = math.ceil(programs / card.processors)
+        fit = min(card.shared_bytes // (self._shared_bytes(s) + 1024), 65536 // (32 * s.warps * self._registers(s)))
+        together = 1 if s.persistent else max(min(fit, rounds), 1)
+        skipped = sum(block < period for block, period in zip(phase_box, windows.periods)) * self.can_fail * s.apart
+        steps, row = self._steps(s) * 0.75**skipped, s.k * self.itemsize
+        products = steps * row * s.m * (s.n + 20) / 4096 * (1 if s.m >= 64 else 2)
+        copies = steps * (pixels + weights * (s.sweep == 1)) * (row + 24) / (48 if self.copies else 12)
+        held = [
+            cells * block if block == period else 1 for cells, block, period in zip(box, phase_box, windows.periods)
+        ]
+        unfused = any(run > block for run, block in zip(self.runs, (self._channels(s), *held)))
+        unfused |= self.reduces[0] and self._channels(s) < windows.channels
+        epilogue = s.m * s.n / (4 if unfused else 8) + 300
+        start = 500 if s.persistent else 2500 / s.sweep
+        serial = max(products, copies) + epilogue + start
+        return (
+            rounds * s.sweep * max(products, copies, epilogue, serial / together**0.8) * (1 + 0.3 / s.stages) + serial
+        )
+
+    def _candidates(self) -> Iterator[ProductSchedule]:
+        depths = {min(size // self.itemsize, max(power_of_two(self.windows.run), 16)) for size in (128, 64, 32)}
+        for (m, n, warps), k, swap, apart in itertools.product(_TILES, sorted(depths), (False, True), (False, True)):
+            for stages in (2, 3, 4):
+                base = ProductSchedule(m, n, k, warps, stages, swap=swap, apart=apart)
+                yield from (base, replace(base, persistent=True), replace(base, sweep=SWEEP))
+
+    @functools.cached_property
+    def seeds(self) -> list[ProductSchedule]:
+        """The best depth of pipeline for each of the likeliest forms."""
+        best: dict[ProductSchedule, ProductSchedule] = {}
+        for schedule in sorted(filter(self.is_legal, self._candidates()), key=self.cycles):
+            best.setdefault(replace(schedule, stages=0, k=0), schedule)
+        return list(best.values())[:SEEDS]
+
+    def neighbours(self, s: ProductSchedule) -> list[ProductSchedule]:
+        near = [
+            replace(s, stages=s.stages + 1),
+            replace(s, stages=s.stages - 1),
+            replace(s, swap=not s.swap, m=s.n, n=s.m),
+            replace(s, k=s.k * 2, stages=max(s.stages // 2, 2)),
+            replace(s, k=s.k // 2, stages=min(s.stages * 2, 7) if s.sweep == 1 else s.stages),
+            replace(s, apart=not s.apart),
+            replace(s, sweep=SWEEP if s.sweep == 1 else 1, persistent=False),
+            replace(s, persistent=not s.persistent),
+            replace(s, warps=12 - s.warps) if s.warps >= 4 else s,
+        ]
+        return [schedule for schedule in near if schedule != s and self.is_legal(schedule)]
