@@ -13,7 +13,7 @@ def slice_before_product(editor: Editor, node: Node) -> Ref | None:
     named = node.named
     steps: list[Node] = []
     value, shape = named["self"], editor.meta(named["self"]).shape
-    while (step := editor.producers.get(value.name)) and editor.private(value, (step.op,)) and _is_elementwise(step):
+    while (step := editor.private(value)) and _is_elementwise(step):
         value, steps = Ref(step.reads[0]), [step, *steps]
     product = editor.private(value, ("linear", "matmul", "mm"))
     if product is None or editor.meta(Ref(node.outputs[0])).shape == shape:

@@ -1,38 +1,16 @@
-"""Rewrites that change a layer's weights, once."""
+"""Rewrites that change a layer's weights, once. New weights are worked out in fp32 and rounded once."""
 
 import torch
 
 from burnish.graph.graph import Node, Ref
-from burnish.graph.rewrites.editor import BATCH_NORM, CONVOLUTIONS, TRANSPOSED, Editor
+from burnish.graph.rewrites.editor import Editor
+from burnish.graph.rewrites.layers import BATCH_NORM, folded
 
 
 def fold_batch_norm(editor: Editor, node: Node) -> Ref | None:
-    """s (W x + b - mean) + beta = (s W) x + (s (b - mean) + beta), where s = gamma / sqrt(var + eps).
-
-    The new weights are worked out in fp32 and rounded once.
-    """
-    layer = editor.private(node.args[0], (*CONVOLUTIONS, *TRANSPOSED, "linear")) if node.op == BATCH_NORM else None
-    if layer is None or any(name in editor.readers for name in node.outputs[1:]):
-        return None
-    x, gamma, beta, mean, variance, _, eps = node.args
-    source, weight, bias, *options = layer.named.values()
-    transposed = layer.op in TRANSPOSED
-    if transposed and layer.named["groups"] > 1:
-        return None
-    rank = len(editor.meta(weight).shape)
-    if not editor.is_frozen(weight, bias, gamma, beta, mean, variance) or len(editor.meta(x).shape) != rank:
-        return None
-    dtype = editor.meta(weight).dtype
-    wide = editor.wide
-    scale = editor.add("rsqrt.default", editor.add("add.Tensor", wide(variance), eps))
-    scale = editor.add("mul.Tensor", scale, wide(gamma)) if gamma else scale
-    shift = editor.add("sub.Tensor", wide(bias), wide(mean)) if bias else editor.add("neg.default", wide(mean))
-    shift = editor.add("mul.Tensor", shift, scale)
-    shift = editor.add("add.Tensor", shift, wide(beta)) if beta else shift
-    scaled = editor.add(
-        "mul.Tensor", weight, editor.add("reshape.default", scale, [-1] + [1] * (rank - 1 - transposed))
-    )
-    return editor.again(layer, source, editor.cast(scaled, dtype), editor.cast(shift, dtype), *options)
+    """s (W x + b - mean) + beta = (s W) x + (s (b - mean) + beta), where s = gamma / sqrt(var + eps)."""
+    layer = folded(editor, node) if node.op == BATCH_NORM else None
+    return layer.write(editor) if layer else None
 
 
 def channels_last(editor: Editor, node: Node) -> Ref | None:
