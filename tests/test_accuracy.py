@@ -56,6 +56,71 @@ def test_complex_results_are_compared_in_both_parts():
     assert accuracy.compare(rounded.conj(), rounded, [exact]).excess > 1
 
 
+def by_rows(a, b):
+    """`a.tril() @ b`, without touching what the mask hides."""
+    return torch.stack([a[row, : row + 1] @ b[: row + 1] for row in range(len(a))])
+
+
+def by_queries(q, k, v):
+    rows = [
+        F.scaled_dot_product_attention(q[..., [row], :], k[..., : row + 1, :], v[..., : row + 1, :], enable_gqa=True)
+        for row in range(q.shape[-2])
+    ]
+    return torch.cat(rows, -2)
+
+
+def with_specials(subject, function):
+    with torch.no_grad():
+        return subject.case.check(lambda tensors: lambda inputs: [function(*inputs)], draws.TRIALS[-1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "product",
+    [torch.matmul, torch.mm, lambda a, b: F.linear(a, b.T), lambda a, b: torch.einsum("ij,jk->ik", a, b)],
+)
+def test_masked_out_values_need_not_propagate_and_others_must(product, dtype):
+    subject = Subject(lambda a, b: product(a.tril(), b), torch.randn(90, 90).to(dtype), torch.randn(90, 77).to(dtype))
+
+    def inaccurate(a, b):
+        got = by_rows(a, b)
+        return torch.where((a.tril() @ b).isfinite(), got, got * (1 + 100 * torch.finfo(dtype).eps))
+
+    def half_skipped(a, b):
+        return torch.cat([by_rows(a, b)[:8], (a.tril() @ b)[8:]])
+
+    assert with_specials(subject, by_rows).accepted
+    assert with_specials(subject, half_skipped).accepted
+    assert "error" in with_specials(subject, inaccurate).reason
+    assert not with_specials(subject, lambda a, b: by_rows(a, b.nan_to_num(0.0, 0.0, 0.0))).accepted
+    assert not with_specials(subject, lambda a, b: by_rows(a, b.nan_to_num(0.0, torch.inf, -torch.inf))).accepted
+
+
+@pytest.mark.parametrize("mask", ["causal", "boolean", "additive"])
+def test_attention_need_not_see_what_its_mask_hides(mask):
+    def attention(q, k, v):
+        seen = torch.ones(40, 40, dtype=torch.bool, device=q.device).tril()
+        masks = {"causal": None, "boolean": seen, "additive": torch.where(seen, 0.0, -torch.inf)}
+        return F.scaled_dot_product_attention(q, k, v, masks[mask], is_causal=mask == "causal", enable_gqa=True)
+
+    subject = Subject(attention, torch.randn(3, 4, 40, 16), torch.randn(3, 2, 40, 16), torch.randn(3, 2, 40, 16))
+    assert with_specials(subject, by_queries).accepted
+    assert not with_specials(subject, lambda q, k, v: by_queries(q, k, v.nan_to_num(0.0, 0.0, 0.0))).accepted
+
+
+def test_a_masked_product_keeps_the_signs_of_infinities():
+    a = torch.tensor([[0.0, 0.0, 0.0, 2.0], [0.0, -1.0, 0.0, 1.0], [0.0, 1.0, 1.0, 1.0], [1.0, 0.0, 0.0, 1.0]])
+    b = torch.tensor([torch.nan, torch.inf, -torch.inf, 3.0])
+    expected = torch.tensor([6.0, -torch.inf, torch.nan, torch.nan]).double()
+    torch.testing.assert_close(oracle._masked(torch.mv, [a, b]), expected, equal_nan=True)
+
+
+def test_the_masking_oracle_runs_only_after_a_mismatch(monkeypatch):
+    subject = Subject(lambda a, b: a.tril() @ b, torch.randn(90, 90), torch.randn(90, 70))
+    monkeypatch.setattr(subject.case, "_masked", lambda draw: pytest.fail("it ran"))
+    assert with_specials(subject, lambda a, b: a.tril() @ b).accepted
+
+
 def lookups(table, ids, logits, labels, places, counts):
     return (
         table[ids.long().flatten()],

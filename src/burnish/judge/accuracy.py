@@ -90,6 +90,13 @@ def compare(
     return Comparison(excess, total / scale, reference_total / scale, support, norm <= allowed, detail, tuple(place))
 
 
+def unmasked(got: torch.Tensor, plain: Sequence[torch.Tensor], masked: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The reference's and the oracles' results, taken from `masked` wherever only `got` is finite."""
+    plain, masked = ([tensor.to_dense().to(got.device) for tensor in side] for side in (plain, masked))
+    skipped = got.isfinite() & ~plain[0].isfinite() & ~plain[1].isfinite() & masked[1].isfinite()
+    return [torch.where(skipped, new, old) for old, new in zip(plain, masked)]
+
+
 def passes_when_pooled(draws: Sequence[Comparison]) -> bool:
     """The rule over several noisy draws. Each counts equally, so that no single lucky reference decides."""
     shares = [1 - 1 / (1 + (OVERALL * draw.excess) ** 2) for draw in draws]

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class Draw:
     reference: dict[str, Any] = field(default_factory=dict)  # results by label
     exact: list[dict[str, Any]] = field(default_factory=list)  # empty where there is no oracle
     basis: str = ""
+    masked: "Draw | None" = None  # the same, had masked-out values not propagated; worked out only when needed
 
 
 class Case:
@@ -168,7 +169,7 @@ class Case:
         values = bind(self.graph, draw.tensors, draw.inputs)
         return values | {name: draws.duplicate(values[name]) for name in self.graph.written if name in values}
 
-    def _consult_oracle(self, draw: Draw) -> None:
+    def _consult_oracle(self, draw: Draw, masking: bool = False) -> None:
         weaker = "the reference itself, at its dtype's tolerance"
         if self.graph is None:
             draw.basis = f"{weaker}: the model cannot be captured"
@@ -177,7 +178,7 @@ class Case:
         for frugal in (True,) if self.cramped else (False, True):
             try:
                 for pinned in (pins, {}) if pins else ({},):
-                    truth = oracle.Oracle(self.graph, pinned, frugal=frugal)
+                    truth = oracle.Oracle(self.graph, pinned, frugal=frugal, masking=masking)
                     draw.exact.append(self._truth(truth, draw))
                 break
             except RuntimeError as error:
@@ -189,6 +190,29 @@ class Case:
             return
         draw.basis = "the graph in fp64" + ", a call at a time" * frugal
         draw.basis += f", except {', '.join(sorted(truth.unpromoted))}" * bool(truth.unpromoted)
+
+    def _masked(self, draw: Draw) -> Draw | None:
+        """The results if zero times NaN were zero in contractions, as it is for a kernel that skips masked tiles.
+
+        The reference has no such mode. It is credited with the error that it makes once the planted values are gone.
+        """
+        if draw.masked is None and self.graph is not None and any(map(oracle.is_maskable, self.graph.nodes)):
+            masked = replace(draw, reference={}, exact=[])
+            inputs = [
+                draws.duplicate(tensor).nan_to_num_(0.0, 0.0, 0.0) if self.domains[name] == "real" else tensor
+                for name, tensor in zip(self.input_names, draw.inputs)
+            ]
+            clean = replace(draw, inputs=inputs, exact=[])
+            self._consult_oracle(masked, masking=True)
+            self._consult_oracle(clean)
+            if not len(masked.exact) == len(clean.exact) == len(draw.exact):  # memory ran out
+                return None
+            for label, rounded in self._run(self.reference, clean).items():
+                if isinstance(rounded, torch.Tensor) and (rounded.is_floating_point() or rounded.is_complex()):
+                    truth, clean_truth = (side.exact[0][label].to(rounded.device) for side in (masked, clean))
+                    masked.reference[label] = truth + (rounded - clean_truth)
+            draw.masked = masked
+        return draw.masked
 
     def _truth(self, truth: oracle.Oracle, draw: Draw) -> dict[str, Any]:
         outputs, written = truth.run(self._values(draw))
@@ -210,7 +234,12 @@ class Case:
         lenient = reordered and draw.trial.plants_specials
         if exact:
             slack = accuracy.ROUNDINGS + draw.trial.slack
-            return accuracy.compare(got, reference, exact, slack=slack, any_non_finite=lenient)
+            found = accuracy.compare(got, reference, exact, slack=slack, any_non_finite=lenient)
+            if found.excess == math.inf and draw.trial.plants_specials and (masked := self._masked(draw)):
+                others = [results[label] for results in (masked.reference, *masked.exact)]
+                reference, *exact = accuracy.unmasked(got, [reference, *exact], others)
+                found = accuracy.compare(got, reference, exact, slack=slack, any_non_finite=lenient)
+            return found
         tolerance = 4 * max(torch.finfo(reference.dtype).eps, 2**-12)  # a convolution may use TF32
         return accuracy.compare(got, reference, [reference], slack=tolerance, any_non_finite=lenient)
 

@@ -1,7 +1,8 @@
 """The oracle: the captured graph in fp64, with everything that depends on a dtype or on chance pinned."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from burnish.graph.execute import call, execute
 from burnish.graph.graph import Graph, Node, Ref
-from burnish.torch_private import is_out_of_memory, pytree
+from burnish.torch_private import is_out_of_memory, named_arguments, pytree
 
 _PROMOTED = {
     torch.float16: torch.float64,
@@ -18,6 +19,7 @@ _PROMOTED = {
     torch.complex64: torch.complex128,
 }
 _CHOICES = ("topk", "sort", "argsort", "argmax", "argmin", "max.dim", "min.dim", "kthvalue", "median.dim")
+_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "linear", "einsum")
 
 Watcher = Callable[[Node, torch.Tensor], None]
 """Sees the scores that each discrete choice is made on."""
@@ -66,6 +68,55 @@ def reference_choices(graph: Graph, values: Mapping[str, Any], watch: Watcher | 
     return made
 
 
+def is_maskable(node: Node) -> bool:
+    """Whether it is a sum of products, of which a kernel may skip those that have a factor of zero."""
+    if node.op == "scaled_dot_product_attention":
+        return not node.is_random and bool(node.named["is_causal"] or node.named["attn_mask"])
+    return node.op in _PRODUCTS
+
+
+def _masked_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    assert node.overload is not None
+    named = named_arguments(node.overload, args, kwargs)
+    if node.op == "scaled_dot_product_attention":
+        return _masked_attention(**named)
+    if node.op == "einsum":
+        return _masked(lambda *factors: torch.einsum(args[0], *factors), args[1])
+    product = _masked(lambda *factors: call(node, factors, {}), args[:2])
+    return product if named.get("bias") is None else product + named["bias"]
+
+
+def _masked(contract: Callable[..., torch.Tensor], factors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A contraction in which zero times anything is zero. The same contraction counts the terms of each kind."""
+    if not all(factor.is_floating_point() for factor in factors) or all(f.isfinite().all() for f in factors):
+        return contract(*factors)
+
+    def total(part: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return contract(*(part(factor).double() for factor in factors))
+
+    def finite(factor: torch.Tensor) -> torch.Tensor:
+        return factor.nan_to_num(0.0, 0.0, 0.0)
+
+    numbers = total(lambda factor: factor.abs() > 0)
+    infinities = numbers - total(lambda factor: finite(factor) != 0)
+    balance = total(lambda factor: factor.nan_to_num().sign()) - total(lambda factor: finite(factor).sign())
+    undefined = (total(lambda factor: factor != 0) > numbers) | (balance.abs() < infinities)
+    return torch.where(infinities > 0, balance * math.inf, total(finite)).masked_fill(undefined, math.nan)
+
+
+def _masked_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+    """A query does not see the keys and values that are hidden from it, whatever they hold."""
+    if options["enable_gqa"]:
+        key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if options["scale"] is None else options["scale"])
+    mask = options["attn_mask"]
+    hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1) & options["is_causal"]
+    if mask is not None:
+        hidden = hidden | (~mask if mask.dtype == torch.bool else mask.isneginf())
+        scores = scores if mask.dtype == torch.bool else scores + mask
+    return _masked(torch.matmul, [scores.masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0), value])
+
+
 @contextlib.contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
@@ -83,6 +134,7 @@ class Oracle:
     watch: Watcher | None = None
     unpromoted: set[str] = field(default_factory=set)  # operators that turned out to have no fp64 form
     frugal: bool = False  # values wait in the host's memory, and the device holds only one call's at a time
+    masking: bool = False  # within a contraction, an exact zero times NaN or an infinity is zero
 
     def run(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
         """The outputs, and the final value of each tensor that is written to. `values` stay as they are.
@@ -128,7 +180,7 @@ class Oracle:
             if (indices := self.pins.get(node.outputs[-1])) is not None:
                 return (chosen_scores(node, wide_args[0], indices), indices) if node.unpacks else indices
         try:
-            return call(node, wide_args, wide_kwargs)
+            return (_masked_call if self.masking and is_maskable(node) else call)(node, wide_args, wide_kwargs)
         except Exception as error:
             if is_out_of_memory(error) or node.writes:
                 raise
