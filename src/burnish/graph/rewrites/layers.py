@@ -9,6 +9,7 @@ from burnish.graph.rewrites.editor import Editor
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 BATCH_NORM = "_native_batch_norm_legit_no_training"
+ARITHMETIC = ("neg", "mul", "div", "add", "sub", "rsub")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Affine:
 
 
 def affine_of(editor: Editor, node: Node | None) -> Affine | None:
-    if node is None or node.op not in (BATCH_NORM, "clone", "neg", "mul", "div", "add", "sub", "rsub"):
+    if node is None or node.op not in (BATCH_NORM, "clone", *ARITHMETIC):
         return None
     add, wide, out = editor.add, editor.wide, editor.meta(node)
     if node.op == BATCH_NORM:

@@ -12,6 +12,7 @@ from burnish.graph.rewrites.editor import Editor
 from burnish.graph.rewrites.layers import Layer
 
 AVERAGE_POOLS = tuple(f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3))
+MAX_POOLS = tuple(name.replace("avg", "max") for name in AVERAGE_POOLS)
 
 
 @dataclass(frozen=True)
