@@ -113,7 +113,7 @@ class RegionCompiler:
                 lowering.lower(node)
             outputs = frozenset(lowering.tensors[name] for name in step.outputs)
             weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
-            program = Program(tuple(lowering.stages), outputs, weights, frozenset(lowering.pinned))
+            program = Program(tuple(lowering.stages), outputs, weights)
             program = storage.fitted(inlining.simplify(program, names))
             steps.append((form.recomputes and storage.recomputed(program, names)) or program)
         return self._lowered.setdefault(form, (list(layout.prepared), steps, names))

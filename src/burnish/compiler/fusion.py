@@ -231,11 +231,18 @@ class ProductGroup(Group):
         self.cuts: dict[Axis, tuple[Axis, Axis]] = {}  # which run, and where in it
         axes, stage = (product.batch, *(edge.axis for edge in tiling.edges)), product.stage
         self.total: Expr = Tensor("total", Meta.dense(tuple(axis.extent for axis in axes), FLOAT))[indices_of(axes)]
-        self.members = {stage.target: Member(stage, stage.target[tiling.at], product.finished(self.total, tiling.at))}
+        self.unscaled, self.floor = self.total, None
+        if estimate := product.estimate:
+            self.unscaled = self.total * rewrite(estimate.unscale, tiling.mapping)
+            self.floor = rewrite(estimate.floor, tiling.mapping) if estimate.is_floored else None
+        self.members = {
+            stage.target: Member(stage, stage.target[tiling.at], product.finished(self.unscaled, tiling.at))
+        }
 
     def substituted(self, mapping: Mapping[Axis, Index]) -> Self:
         twin = super().substituted(mapping)
-        twin.total = rewrite(self.total, mapping)
+        twin.total, twin.unscaled = rewrite(self.total, mapping), rewrite(self.unscaled, mapping)
+        twin.floor = self.floor and rewrite(self.floor, mapping)
         return twin
 
     def spare_axis(self, extent: int) -> None:
@@ -298,7 +305,7 @@ def grown(group: Group, later: Sequence[Stage]) -> Any:
         return group
     waiting: set[Tensor] = set()
     for stage in later:
-        ready = stage.at is None and not any(load.tensor in waiting for load in stage.loads)
+        ready = not stage.at and not stage.pinned and not any(load.tensor in waiting for load in stage.loads)
         joined = group.joined(stage) if ready and len(group.members) < MAX_MEMBERS and not as_product(stage) else None
         if joined is None:
             waiting.add(stage.target)

@@ -62,7 +62,7 @@ def simplify(program: Program, names: Names) -> Program:
         use, *others = readers[tensor]
         if others:
             return any(other.reduction is None for other in (use, *others))
-        if use.target in program.pinned or as_product(use) or _step_of_taps(use):
+        if use.pinned or as_product(use) or _step_of_taps(use):
             return True
         moves = len(use.loads) == 1 and not use.reduction and all(n.name in _MOVES for n in find(Op, use.value))
         return moves and use.target not in program.outputs and not use.at and reread(use.target)
@@ -74,7 +74,7 @@ def simplify(program: Program, names: Names) -> Program:
         target, uses = stage.target, readers[stage.target]
         if as_product(stage):
             products.add(target)
-        needed = stage.reduction or target in program.outputs or target in written or target in program.pinned
+        needed = stage.reduction or target in program.outputs or target in written or stage.pinned
         if needed or _worth_storing(stage, uses, frozen, kept) or (sliding_axes(stage) and reread(target)):
             if not needed and target in frozen and target.meta.nbytes <= 2**16 and target.meta.dtype.is_floating_point:
                 stage, inlined[target] = _widened(stage)
@@ -83,7 +83,7 @@ def simplify(program: Program, names: Names) -> Program:
             kept[stage.target] = stage
         else:
             inlined[target] = stage
-    return Program(tuple(_live(stages, program)), program.outputs, frozenset(frozen), program.pinned)
+    return Program(tuple(_live(stages, program)), program.outputs, frozenset(frozen))
 
 
 def _only_reads(stage: Stage, tensors: set[Tensor]) -> bool:
@@ -130,12 +130,10 @@ def unrolled(stage: Stage, products: Container[Tensor] = ()) -> Stage:
     if reduce.extent >= MIN_DEPTH and (_step_of_taps(stage) not in (1, 2) or as_product(stage)):
         return stage
     read = [load for load in stage.loads if load.tensor in products]
-    if (
-        len(read) == 1
-        and reduce.extent in (2, 4, 8)
-        and read[0].tensor.meta.numel == stage.target.meta.numel * reduce.extent
-    ):
-        return stage
+    if len(read) == 1 and reduce.extent in (2, 4, 8):
+        size = read[0].tensor.meta.numel
+        if size / 2 < stage.target.meta.numel * reduce.extent <= size:  # a pool may leave out the ends
+            return stage
     points = itertools.product(*(map(constant, range(axis.extent)) for axis in reduce.over))
     states = [tuple(rewrite(part, dict(zip(reduce.over, point))) for part in reduce.state) for point in points]
     if len(stage.loads) == 1 and reduce.kind in COMBINERS:  # a pool goes row by row, so that windows can share rows

@@ -6,7 +6,8 @@ from typing import Any
 
 from burnish.compiler.emit.tiles import Kernel
 from burnish.compiler.fusion import Group, ProductGroup, RowsGroup, contractions_last, grown, remaining
-from burnish.compiler.ir.expr import ROUNDINGS, Program, Stage, Tensor
+from burnish.compiler.ir.expr import ROUNDINGS, Expr, Load, Program, Stage, Tensor, find
+from burnish.compiler.ir.index import Axis
 from burnish.compiler.product import Product, as_product
 from burnish.compiler.skeletons import (
     contraction,
@@ -58,7 +59,7 @@ class Scheduler:
         ordered = contractions_last(program.stages)
         for place, stage in enumerate(ordered):
             if product := as_product(stage):
-                for packing in self._plan(product, ordered[place + 1 :], kept):
+                for packing in self._plan(product, ordered[place + 1 :], kept, frozen):
                     if program.frozen and all(load.tensor in frozen for load in packing.loads):
                         frozen.add(packing.target)
                     stages.append(packing)
@@ -68,7 +69,7 @@ class Scheduler:
         kept.update(load.tensor for stage in each_call for load in stage.loads if load.tensor in frozen)
         return self._drain(once, kept, tuned=False), self._drain(each_call, kept, tuned=True)
 
-    def _plan(self, product: Product, later: Sequence[Stage], kept: set[Tensor]) -> list[Stage]:
+    def _plan(self, product: Product, later: Sequence[Stage], kept: set[Tensor], frozen: set[Tensor]) -> list[Stage]:
         """Choose a contraction's schedule, and return the stages that pack its factors."""
 
         def epilogue(tiling: Tiling) -> ProductGroup:
@@ -81,15 +82,20 @@ class Scheduler:
         assert isinstance(schedule, ProductSchedule)
         self.menus[key] = Menu(schedule, seeds, space.neighbours(schedule))
         oriented = product.swapped() if schedule.swap else product
-        packer = Packer(oriented, self.names)
-        operands = [
-            packer.split(value, side)
-            if schedule.scheme == "split"
-            else packer.plain(value, side, schedule.pack and not (patches and side is product.n))
-            for value, side in ((oriented.left, oriented.m), (oriented.right, oriented.n))
-        ]
+        packer, tiling = Packer(oriented, self.names), space.tiling(oriented, schedule)
+
+        def operand(dim: int, value: Expr, side: Axis) -> Operand:
+            if schedule.scheme == "split":
+                return packer.split(value, side)
+            if dim in tiling.lanes and dim != tiling.patch_side:
+                return packer.tiled(value, tiling, dim)
+            reread = any(strip.tiles > 1 for strip in tiling.sides[1 - dim])
+            free = all(load.tensor in frozen for load in find(Load, value))
+            return packer.plain(value, side, schedule.pack and dim != tiling.patch_side and (reread or free))
+
+        operands = [operand(0, oriented.left, oriented.m), operand(1, oriented.right, oriented.n)]
         kept.update(tensor for operand in operands for tensor in operand.tensors)
-        self.products[product.stage] = oriented, space.tiling(oriented, schedule), schedule, operands
+        self.products[product.stage] = oriented, tiling, schedule, operands
         return packer.stages
 
     def _drain(self, stages: list[Stage], kept: set[Tensor], tuned: bool) -> list[Kernel]:

@@ -18,7 +18,7 @@ def fitted(program: Program) -> Program:
     its dimensions take the order in memory that the largest output has."""
     stages = list(program.stages)
     model = max((tensor.meta for tensor in program.outputs), key=lambda meta: (meta.numel, meta.strides), default=None)
-    fixed = {*program.outputs, *program.pinned, *program.frozen, *(stage.target for stage in stages if stage.at)}
+    fixed = {*program.outputs, *program.frozen, *(stage.target for stage in stages if stage.at or stage.pinned)}
     for place in reversed(range(len(stages))):
         stage, old = stages[place], stages[place].target
         reads = [load for later in stages[place + 1 :] for load in later.loads if load.tensor is old]

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from burnish.compiler.ir.expr import Expr, Load, plain_load, rewrite
-from burnish.compiler.ir.index import Axis, Index, as_piece, flatten
+from burnish.compiler.ir.index import Axis, Index, as_piece, flatten, unflatten
 from burnish.compiler.product import Product, digits_in
 
 ALIGNMENT = 16
@@ -82,12 +82,20 @@ def _flat(axes: Sequence[Axis]) -> Index:
 
 
 @functools.cache
-def patch(size: int, shape: tuple[int, ...], least: tuple[int, ...], period: int) -> tuple[int, ...]:
-    """The box of `size` cells that wastes least at the edges. Long last sides, of `period` a cell, store best."""
+def patch(
+    size: int, shape: tuple[int, ...], least: tuple[int, ...], period: int, reduced: tuple[bool, ...]
+) -> tuple[int, ...]:
+    """The box of `size` cells that wastes least at the edges. Long last sides, of `period` a cell, store best, and long
+    `reduced` sides leave fewest partial results."""
 
     def cost(box: tuple[int, ...]) -> float:
         covered = math.prod(math.ceil(extent / block) * block for extent, block in zip(shape, box))
-        return covered * (1 + 2 / box[-1] / period) * (1 if all(block >= run for block, run in zip(box, least)) else 2)
+        partials = 2 / math.prod(block for block, along in zip(box, reduced) if along) if any(reduced) else 0
+        return (
+            covered
+            * (1 + 3 / box[-1] / period + partials)
+            * (1 if all(block >= run for block, run in zip(box, least)) else 2)
+        )
 
     sides = ([2**power for power in range(9) if 2**power <= power_of_two(extent)] for extent in shape[:-1])
     boxes = ((*box, size // math.prod(box)) for box in itertools.product(*sides) if math.prod(box) <= size)
@@ -152,6 +160,17 @@ class Tiling:
     @property
     def strips(self) -> tuple[Strip, ...]:
         return (*self.sides[0], *self.sides[1])
+
+    @functools.cached_property
+    def lanes(self) -> dict[int, Axis]:
+        """For each side on which the tile covers several axes, one that runs through them all."""
+        boxes = ([strip.block for strip in side if strip.block > 1] for side in self.sides)
+        return {dim: Axis("mn"[dim], math.prod(box)) for dim, box in enumerate(boxes) if len(box) > 1}
+
+    def along_lanes(self, dim: int) -> dict[Axis, Index]:
+        """The axes of one of those sides, given its lane and the tile."""
+        within = unflatten(self.lanes[dim].index, [strip.block for strip in self.sides[dim]])
+        return {strip.axis: strip.first + index for strip, index in zip(self.sides[dim], within)}
 
     @classmethod
     def plain(cls, product: Product, m: int, n: int, sweep: int = 1) -> "Tiling":

@@ -78,7 +78,7 @@ class WindowGroup:
     def _joined(self, stage: Stage) -> "WindowGroup | None":
         reads, shape = [load for load in stage.loads if load.tensor in self.targets], self.stages[0].target.shape
         looks_up = any(lookup.checked for load in stage.loads for index in load.indices for lookup in index.lookups())
-        if not reads or stage.reduction or stage.at or looks_up or len(stage.axes) != len(shape):
+        if not reads or stage.reduction or stage.at or stage.pinned or looks_up or len(stage.axes) != len(shape):
             return None
         wrapped, free = set(self.wrapped), (self.row, self.column) if self.is_column_contiguous else (self.row,)
         for load in reads:

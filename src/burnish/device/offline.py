@@ -23,6 +23,7 @@ class Resources:
     registers: int
     spilled_bytes: int
     shared_bytes: int
+    races: bool  # see `_overwrites_operands`
 
 
 @dataclass(frozen=True)
@@ -99,4 +100,28 @@ def _resources(kernel: Any) -> Resources:
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    return Resources(kernel.name, int(usage["REG"]), int(usage["STACK"]), kernel.metadata.shared)
+    return Resources(
+        kernel.name,
+        int(usage["REG"]),
+        int(usage["STACK"]),
+        kernel.metadata.shared,
+        _overwrites_operands(kernel.asm["ttgir"]),
+    )
+
+
+def _overwrites_operands(ttgir: str) -> bool:
+    """Whether a loop goes round while a dot may still be reading registers that the next step fills. The results are
+    then wrong only now and then, so no trial is sure to show it."""
+    fresh: set[str] = set()  # values made in the innermost loop
+    pending = False
+    for line in map(str.strip, ttgir.splitlines()):
+        if " scf.for " in f" {line}":
+            fresh = set()
+        elif dot := re.search(r"warp_group_dot (%\w+),.*isAsync = true} : tensor<", line):
+            pending |= dot[1] in fresh
+        elif "warp_group_dot_wait" in line and "pendings = 0" in line:
+            pending = False
+        elif line.startswith("scf.yield") and pending:
+            return True
+        fresh.add(line.partition(" ")[0])
+    return False

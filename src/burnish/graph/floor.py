@@ -1,6 +1,7 @@
 """The least work that a graph implies: bytes that must move, and operations in matrix products."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch.utils.flop_counter import FlopCounterMode
@@ -45,6 +46,12 @@ def work_of(graph: Graph) -> Work:
         if count := flops_of(graph, node):
             flops[metas[node.outputs[0]].dtype.itemsize <= 2] += count
     return Work(sum(touched(name) for name in edges if name in metas), flops[True], flops[False])
+
+
+def contraction_seconds(nodes: Iterable[Node], graph: Graph, ceilings: Ceilings) -> float:
+    """To compute their products on the tensor cores and store them. Kernels can fuse most of what is left."""
+    found = [(flops, graph.metas[node.outputs[0]].nbytes) for node in nodes if (flops := flops_of(graph, node))]
+    return sum(ceilings.floor(0, flops, 0) + ceilings.floor(nbytes, 0, 0) for flops, nbytes in found)
 
 
 def flops_of(graph: Graph, node: Node) -> int:

@@ -9,6 +9,10 @@ from burnish.graph.graph import Graph, Names, Node, Ref, names_in
 
 MAX_NODES = 96
 """Compile time grows faster than a kernel does, so long chains are cut."""
+_NO_EPILOGUE = frozenset(
+    """cat pad constant_pad_nd upsample_nearest1d upsample_nearest2d upsample_nearest3d group_norm instance_norm
+    _native_batch_norm_legit""".split()
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     prepared = _constant_nodes(graph)
     frozen = {*graph.weights, *(name for node in prepared for name in node.outputs)}
     done = set(map(id, prepared))
-    groups = _group([node for node in graph.nodes if id(node) not in done], compilable)
+    groups = _group([node for node in graph.nodes if id(node) not in done], compilable, _prologues(graph))
     readers = graph.readers()
     steps: list[Node | Region] = []
     for fused, nodes in groups:
@@ -67,20 +71,33 @@ def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
 
 
 def _constant_nodes(graph: Graph) -> list[Node]:
-    """Calls that depend on frozen weights alone, except those that would make them take much more memory."""
-    known, found = set(graph.weights), []
-    visible = _aliases_of_outputs(graph)
+    """Calls that depend on frozen weights alone, except those that would make them take much more memory.
+
+    Only what is kept counts, so a weight may pass through fp32 on its way back to its own dtype.
+    """
+    metas, visible = graph.metas, _aliases_of_outputs(graph)
+    sources = {name: {name} for name in graph.weights if name in metas}
+    kept, constant = set(sources), []
     for node in graph.nodes:
-        if not (node.is_pure and node.reads and known.issuperset(node.reads)) or visible.intersection(node.outputs):
+        if not (node.is_pure and node.reads and all(name in sources for name in node.reads)):
             continue
-        if all(name in graph.metas for name in (*node.reads, *node.outputs)):
-            read, made = (sum(graph.metas[name].nbytes for name in names) for names in (node.reads, node.outputs))
-            expands = any(graph.metas[name].overlaps for name in node.outputs) or made > max(read, 2**16)
-            moves = len({graph.metas[name].device for name in (*node.reads, *node.outputs)}) > 1
-            if not moves and (not expands or node.op in CONTRACTIONS):
-                known.update(node.outputs)
-                found.append(node)
-    return found
+        if visible.intersection(node.outputs) or not all(name in metas for name in node.outputs):
+            continue
+        if len({metas[name].device for name in (*node.reads, *node.outputs)}) > 1:
+            continue
+        weights = set().union(*(sources[name] for name in node.reads))
+        sources.update(dict.fromkeys(node.outputs, weights))
+        constant.append(node)
+        read, made, own = (sum(metas[name].nbytes for name in names) for names in (node.reads, node.outputs, weights))
+        largest = max((metas[name] for name in sorted(weights)), key=lambda meta: meta.nbytes)
+        repacked = metas[node.outputs[0]].dtype == largest.dtype and made <= 4 * own
+        small = repacked or (kept.issuperset(node.reads) and (made <= max(read, 2**16) or node.op in CONTRACTIONS))
+        if small and not any(metas[name].overlaps for name in node.outputs):
+            kept.update(node.outputs)
+    for node in reversed(constant):
+        if kept.intersection(node.outputs):
+            kept.update(node.reads)
+    return [node for node in constant if kept.intersection(node.outputs)]
 
 
 def _aliases_of_outputs(graph: Graph) -> set[str]:
@@ -92,7 +109,27 @@ def _aliases_of_outputs(graph: Graph) -> set[str]:
     return visible
 
 
-def _group(nodes: list[Node], compilable: Callable[[Node], bool]) -> list[tuple[bool, list[Node]]]:
+def _prologues(graph: Graph) -> set[int]:
+    """Calls that no epilogue could hold, with what follows them, where it all leads only to a convolution. That packs
+    its input anyway, and does them on the way."""
+    readers, leading = graph.readers(), set[int]()
+    for node in reversed(graph.nodes):
+        uses = [reader for name in node.outputs for reader in readers.get(name, [])]
+        convolves = len(uses) == 1 and uses[0] and uses[0].op.startswith("conv") and uses[0].reads[0] in node.outputs
+        shapes = {graph.metas[name].shape for name in (*node.reads[:1], *node.outputs[:1]) if name in graph.metas}
+        cheap = node.op in _NO_EPILOGUE or node.is_view or (len(shapes) == 1 and node.op not in CONTRACTIONS)
+        if cheap and node.is_pure and uses and (convolves or all(id(use) in leading for use in uses)):
+            leading.add(id(node))
+    made: set[str] = set()
+    found = set()
+    for node in graph.nodes:
+        if id(node) in leading and (node.op in _NO_EPILOGUE or made.intersection(node.reads)):
+            found.add(id(node))
+            made.update(node.outputs)
+    return found
+
+
+def _group(nodes: list[Node], compilable: Callable[[Node], bool], prologues: set[int]) -> list[tuple[bool, list[Node]]]:
     """Each contraction takes the work that follows from it. Other work waits, and joins whatever first reads it."""
     groups: list[tuple[bool, list[Node]]] = []
     home: dict[str, int] = {}  # the group of each placed value
@@ -143,7 +180,7 @@ def _group(nodes: list[Node], compilable: Callable[[Node], bool]) -> list[tuple[
         joinable = latest > last_write and groups[latest][0] and len(groups[latest][1]) < MAX_NODES
         if node.op in CONTRACTIONS or (len(before) >= MAX_NODES and not node.is_view):
             start([*before, node], True)
-        elif joinable and not node.is_view:
+        elif joinable and not node.is_view and id(node) not in prologues:
             place([*before, node], latest)
         else:
             waiting.update(dict.fromkeys(node.outputs, node))

@@ -185,17 +185,23 @@ class Court:
         if self.device != "cpu":
             torch.cuda.empty_cache()
 
-    def check(self, scope: Scope | None, contender: Contender, quick: bool, patience: float) -> Verdict:
-        """Every trial that fits in `patience` seconds; or, if `quick`, only the example and then a short timing."""
+    def check(self, scope: Scope | None, contender: Contender, patience: float) -> Verdict:
+        """Every trial that fits in `patience` seconds."""
+        runner = self.runner(scope, contender)
+        with self.alone():
+            reordered = isinstance(contender, Candidate) and bool(contender.rewrites)
+            return self._case(scope).check(runner, draws.TRIALS, reordered, patience)
+
+    def try_out(self, scope: Scope | None, contender: Contender, bar: float) -> Verdict:
+        """A short timing; and, unless that is above `bar`, the example as a trial, which takes far longer."""
         runner = self.runner(scope, contender)
         with self.alone():
             case = self._case(scope)
-            reordered = isinstance(contender, Candidate) and bool(contender.rewrites)
-            verdict = case.check(runner, [draws.EXAMPLE] if quick else draws.TRIALS, reordered, patience)
-            if not (quick and verdict.accepted):
-                return verdict
             (brief,) = timing.race([case.timed_call(runner)], self.device, 0.008, both_ways=False)
-            return verdict.model_copy(update={"timing": brief})
+            if brief.seconds > bar:
+                return Verdict(outcome="slower", reason="it was timed, and not checked", timing=brief)
+            verdict = case.check(runner, [draws.EXAMPLE])
+            return verdict.model_copy(update={"timing": brief}) if verdict.accepted else verdict
 
     def race(self, scope: Scope | None, contenders: Sequence[Contender], seconds: float) -> list[Timing]:
         chosen = [self.runner(scope, contender) for contender in contenders]

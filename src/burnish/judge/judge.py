@@ -76,9 +76,11 @@ class Judge:
             return Verdict(outcome=failure.outcome, reason=str(failure))
         return None
 
-    def try_out(self, scope: Scope | None, contender: Contender, seconds: float = TRIAL_SECONDS) -> Verdict:
-        """A check on the example values, and a quick timing: enough to rank candidates, not to accept one."""
-        return self._verdict(scope, contender, True, math.inf, seconds=seconds)
+    def try_out(
+        self, scope: Scope | None, contender: Contender, seconds: float = TRIAL_SECONDS, bar: float = math.inf
+    ) -> Verdict:
+        """A quick timing and, if it beats `bar`, a check on the example: enough to rank candidates, not to accept one."""
+        return self._verdict(Court.try_out, scope, contender, bar, seconds=seconds)
 
     def check(self, scope: Scope | None, contender: Contender, patience: float = math.inf) -> Verdict:
         """The whole accuracy rule. A scope of None is the whole problem.
@@ -86,12 +88,12 @@ class Judge:
         `patience` is for the interpreter: trials that would not end within that many seconds are left out.
         """
         return self._verdict(
-            scope, contender, False, patience, seconds=CHECK_SECONDS + (patience < math.inf and patience)
+            Court.check, scope, contender, patience, seconds=CHECK_SECONDS + (patience < math.inf and patience)
         )
 
     def _verdict(self, *args: Any, seconds: float) -> Verdict:
         try:
-            return self.ask(Court.check, *args, seconds=seconds)
+            return self.ask(*args, seconds=seconds)
         except WorkerFailure as failure:
             return Verdict(outcome=failure.outcome, reason=str(failure))
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Outcome = Literal["accepted", "wrong", "unverifiable", "failed", "crashed", "timed out", "pruned", "refused"]
+Outcome = Literal["accepted", "wrong", "unverifiable", "failed", "crashed", "timed out", "pruned", "refused", "slower"]
 
 
 class Timing(BaseModel):

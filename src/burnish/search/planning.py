@@ -5,14 +5,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
+
 from burnish.compiler.compile import Coverage, RegionCompiler
 from burnish.errors import BurnishError, describe
 from burnish.graph import rewrites, source
-from burnish.graph.floor import work_of
+from burnish.graph.floor import contraction_seconds, work_of
 from burnish.graph.graph import Graph, Node
 from burnish.graph.regions import Layout, Region, cut
 from burnish.judge.court import Scope, Survey
 from burnish.judge.judge import Judge
+from burnish.judge.verdict import Verdict
 from burnish.judge.workers import WorkerFailure
 from burnish.problem.candidate import Candidate, digest
 from burnish.search.result import RegionResult, Trial
@@ -21,6 +24,8 @@ from burnish.search.tuner import Tuner, screened
 from burnish.search.workshop import Workshop
 
 Progress = Callable[[str], None]
+FP32_ERROR = 2e-6
+"""A convolution that is further off than this, relative to its result, has used TF32."""
 
 
 @dataclass
@@ -45,7 +50,6 @@ class Planner:
             )
         self._rewrite()
         self.layout = cut(self.graph, Coverage(self.graph) if self.workshop.generates else lambda node: False)
-        tf32 = self.survey.tf32 if self.workshop.timed else (False, False)  # the reference on a CPU has no TF32
         repeats = collections.Counter(region.graph.digest for region in self.layout.regions)
         proposers: dict[str, tuple[Region, ScheduleProposer]] = {}
         for key, region in {r.graph.digest: r for r in reversed(self.layout.regions) if r.reads}.items():
@@ -55,7 +59,7 @@ class Planner:
             try:
                 proposers[key] = (
                     region,
-                    ScheduleProposer(RegionCompiler(region.graph, self.workshop.card, tf32)),
+                    ScheduleProposer(RegionCompiler(region.graph, self.workshop.card, self._tf32(region))),
                 )
             except Exception as error:  # a gap in the compiler costs one region, not the run
                 self.notes.append(f"The compiler failed on {region.label}, which stays with PyTorch: {describe(error)}")
@@ -72,32 +76,64 @@ class Planner:
         return sorted({node.op for node in plain}) if self.workshop.generates else []
 
     def _rewrite(self) -> None:
-        """Keep each rewrite that is accurate and, as PyTorch calls, faster."""
+        """Keep each rewrite that is accurate and worth it. They are checked together, and one by one if that fails."""
+        original, notes = self.graph, list(self.notes)
+        self._rewrite_each(checked=False)
+        if self.used and not (verdict := self._verdict(self.graph, self.used)).accepted:
+            self.graph, tried, self.used, self.notes = original, self.used, (), notes
+            if len(tried) == 1:
+                self.notes.append(f"The rewrite {tried[0]} was left out: {verdict.reason}.")
+            self._rewrite_each(checked=True, without=tried * (len(tried) == 1))
+
+    def _rewrite_each(self, checked: bool, without: tuple[str, ...] = ()) -> None:
         for name, rule in rewrites.REWRITES.items():
-            if rule is rewrites.channels_last and not self.workshop.timed:  # only a race can choose a layout
-                continue
             try:
-                if changed := rewrites.apply(self.graph, rule):
-                    self._try_rewrite(name, changed)
+                if name not in without and (changed := rewrites.apply(self.graph, rule)) and self._pays(name, changed):
+                    if checked and not (verdict := self._verdict(changed, (*self.used, name))).accepted:
+                        self.notes.append(f"The rewrite {name} was left out: {verdict.reason}.")
+                    else:
+                        self.graph, self.used = self.judge.observe(changed), (*self.used, name)
             except BurnishError:
                 raise
             except Exception as error:
                 self.notes.append(f"The rewrite {name} was left out: {describe(error)}.")
 
-    def _try_rewrite(self, name: str, changed: Graph) -> None:
+    def _verdict(self, graph: Graph, used: tuple[str, ...]) -> Verdict:
+        self.progress(f"checking the rewrite {used[-1]}")
+        return self.judge.check(None, source.as_pytorch(graph, rewrites=used))
+
+    def _pays(self, name: str, changed: Graph) -> bool:
+        """Fused kernels gain by smaller contractions, whatever PyTorch's calls make of them. Other gains are raced."""
         if time.monotonic() > self.deadline:
             self.exhausted = True
-            return
+            return False
+        workshop, layout = self.workshop, name == rewrites.channels_last.__name__
+        if not workshop.timed:
+            return not layout  # only a race can choose a layout
+        if workshop.generates:
+            if layout and sum(node.op.startswith("conv") for node in changed.nodes) == 1:
+                return False  # it converts its own input, and no other is there to gain
+            ceilings = workshop.ceilings(self.judge)
+            before, after = (
+                contraction_seconds(cut(g, lambda _: False).steps, g, ceilings) for g in (self.graph, changed)
+            )
+            if after < 0.9 * before:
+                return True
         self.progress(f"trying the rewrite {name}")
-        before, after = source.as_pytorch(self.graph), source.as_pytorch(changed, rewrites=(*self.used, name))
-        if self.workshop.timed:
-            old, new = self.judge.race(None, [before, after], 0.1)
-            if new.seconds > 0.98 * old.seconds:
-                return
-        if (verdict := self.judge.check(None, after)).accepted:
-            self.graph, self.used = self.judge.observe(changed), after.rewrites
-        else:
-            self.notes.append(f"The rewrite {name} was left out: {verdict.reason}.")
+        old, new = self.judge.race(None, [source.as_pytorch(self.graph), source.as_pytorch(changed)], 0.05)
+        return new.seconds < 0.98 * old.seconds
+
+    def _tf32(self, region: Region) -> tuple[bool, bool]:
+        """cuDNN may not use TF32 where it is allowed, as with few channels. A kernel must then do without it too."""
+        if not self.workshop.timed:  # nor does the reference on a CPU
+            return False, False
+        products, convolutions = self.survey.tf32
+        metas = region.graph.metas
+        kernels = [metas[node.args[1].name] for node in region.graph.nodes if node.op.startswith("conv")]
+        if convolutions and any(kernel.dtype == torch.float32 and min(kernel.shape[:2]) < 16 for kernel in kernels):
+            error = self.judge.try_out(Scope(self.graph, region), source.as_pytorch(region.graph)).reference_error
+            convolutions = error is None or error > FP32_ERROR
+        return products, convolutions
 
     def _tune(self, proposers: dict[str, tuple[Region, ScheduleProposer]]) -> None:
         workshop, tuners = self.workshop, {}

@@ -1,5 +1,6 @@
 """The search loop: propose, compile in parallel, prune, race. It does not care who writes the candidates."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, as_completed
@@ -12,12 +13,12 @@ from burnish.judge.court import Scope
 from burnish.judge.judge import Judge
 from burnish.judge.verdict import Verdict
 from burnish.judge.workers import WorkerFailure
-from burnish.problem.candidate import Candidate
+from burnish.problem.candidate import REPAIR, Candidate
 from burnish.search.result import Trial
 from burnish.store.store import Store
 
 MAX_SPILLED_BYTES = 384
-"""For each thread. A little may spill on paths that seldom run."""
+"""For each thread."""
 MAX_ROUNDS = 4
 WORTHWHILE = 0.985
 """A round that does not bring the best time below this share of what it was is the last."""
@@ -37,8 +38,12 @@ def screened(built: Built) -> Verdict | None:
     if isinstance(built, Verdict):
         return built
     for kernel in built:
-        if kernel.spilled_bytes > MAX_SPILLED_BYTES:
+        if kernel.spilled_bytes > MAX_SPILLED_BYTES and REPAIR not in kernel.kernel:
             return Verdict(outcome="pruned", reason=f"{kernel.kernel} spills {kernel.spilled_bytes} bytes of registers")
+        if kernel.races:
+            return Verdict(
+                outcome="pruned", reason=f"{kernel.kernel} overwrites operands that a dot may still be reading"
+            )
     return None
 
 
@@ -84,7 +89,8 @@ class Tuner:
         try:
             for future in as_completed(waiting, deadline and max(deadline - time.monotonic(), 0)):
                 candidate = waiting[future]
-                verdict = screened(future.result()) or self.judge.try_out(self.scope, candidate)
+                bar = min(self.times.values(), default=math.inf)
+                verdict = screened(future.result()) or self.judge.try_out(self.scope, candidate, bar=bar)
                 self._save(self.context, candidate, verdict)
                 self._record(candidate, verdict)
                 if deadline and time.monotonic() > deadline:

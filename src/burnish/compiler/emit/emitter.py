@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,7 +23,6 @@ from burnish.compiler.ir.expr import (
     Scan,
     in_bounds,
     plain_load,
-    walk,
 )
 from burnish.compiler.ir.index import Atom, Axis, Digit, Index, Lookup
 from burnish.compiler.ir.reductions import COMBINERS, identity, in_simple_kinds
@@ -58,7 +57,7 @@ class Emitter(Builder):
         """Run `axis` from `start`. With none, the block is the whole axis."""
         expand = "" if self.rank == 1 else f"[{', '.join(':' if d == dim else 'None' for d in range(self.rank))}]"
         form, operands = f"tl.arange(0, {{}}){expand}", [size]
-        if start is not None:
+        if start is not None and start.hint != "0":
             form, operands = f"{{}} + {form}", [start, size]
         position = self.define(form, *operands, name=axis.name, dims=frozenset([dim]))
         mask = self.define("{} < {}", position, axis.extent, name=f"{axis.name}_mask") if masked else None
@@ -71,18 +70,6 @@ class Emitter(Builder):
         """Go on with tiles of another rank. Only scalars carry over."""
         self.rank, self.patch = rank, frozenset()
         self.known = [{key: tile for key, tile in known.items() if not tile.dims} for known in self.known]
-
-    def forget(self, part: Expr) -> None:
-        """Drop the values of all expressions that contain `part`, or another part of the same reduction."""
-        stale = set(part.parts if isinstance(part, Reduce) else [part])
-        self.known = [
-            {
-                key: tile
-                for key, tile in known.items()
-                if not (isinstance(key, Expr) and stale.intersection(walk([key])))
-            }
-            for known in self.known
-        ]
 
     def hold(self, tile: Tile, dtype: torch.dtype, axes: frozenset[Axis]) -> Expr:
         """Let expressions refer to a tile."""
@@ -230,13 +217,15 @@ class Emitter(Builder):
 
     def _collapse(self, reduce: Reduce) -> Tile:
         tile, dims = self._across(reduce.state[0], reduce.over, reduce.kind)
-        function = (maths.COLLAPSES if reduce.dtype == FLOAT else maths.INTEGER_COLLAPSES)[reduce.kind]
-        name = _HINTS[reduce.kind]
+        return self.collapse(tile, dims, reduce.kind, reduce.dtype)
+
+    def collapse(self, tile: Tile, dims: Iterable[int], kind: str, dtype: torch.dtype) -> Tile:
+        function, name = (maths.COLLAPSES if dtype == FLOAT else maths.INTEGER_COLLAPSES)[kind], _HINTS[kind]
+        dims = sorted(dims, key=lambda dim: (dim not in self.patch, -dim))
         if not dims:
             return tile
         if tile.dims <= set(dims):
             return self.define(f"{function}({{}}, {0 if self.rank == 1 else None})", tile, name=name, dims=frozenset())
-        dims.sort(key=lambda dim: dim not in self.patch)
         run = [dim for dim in dims if dim in self.patch]
         if len(run) > 1 and run[0] - run[-1] == len(run) - 1:  # one exchange between threads, not one for each
             sizes = [self.sizes[dim] if dim in tile.dims else literal(1) for dim in range(self.rank)]

@@ -179,6 +179,16 @@ def in_registers(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def settled(total: tl.tensor) -> tl.tensor:
+    """Wait for a dot. Otherwise Triton 3.6 lets the next step overwrite a left operand that is still being read from
+    registers."""
+    if INTERPRETED:
+        return total
+    else:
+        return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
+
+
+@triton.jit
 def grouped_tile(tile: tl.tensor, TILES_M: tl.constexpr, TILES_N: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
     """Renumber so that tiles which run together lie in GROUP rows, and share their operands in the L2 cache."""
     first = tile // (GROUP * TILES_N) * GROUP

@@ -389,6 +389,7 @@ class Stage:
     value: Expr
     at: tuple[Index, ...] | None = None
     accumulates: bool = False
+    pinned: bool = False  # whether it is stored for the sake of its layout, by a kernel of its own
 
     @functools.cached_property
     def loads(self) -> list[Load]:
@@ -422,4 +423,3 @@ class Program:
     stages: tuple[Stage, ...]
     outputs: frozenset[Tensor]
     frozen: frozenset[Tensor]  # the weights, and whatever follows from them alone
-    pinned: frozenset[Tensor] = frozenset()  # stored for the sake of their layout

@@ -59,7 +59,6 @@ class Lowering(TorchDispatchMode):
         self.packing = packing
         self.stages: list[Stage] = []
         self.convolutions: list[Geometry] = []
-        self.pinned: set[Tensor] = set()
         self.tensors: dict[str, Tensor] = {}  # by their names in the graph
         self.node: Node | None = None
         self._stand_ins: dict[int, tuple[torch.Tensor, Tensor]] = {}
@@ -91,8 +90,7 @@ class Lowering(TorchDispatchMode):
         axes, tf32 = axes_for(meta.shape), meta.dtype == torch.float32
         target = Tensor(self.names.fresh(name), meta, holds_tf32=tf32)
         element = value(indices_of(axes))
-        self.stages.append(Stage(target, axes, op("to_tf32", element) if tf32 else element))
-        self.pinned.add(target)
+        self.stages.append(Stage(target, axes, op("to_tf32", element) if tf32 else element, pinned=True))
         return target
 
     def lower(self, node: Node) -> None:

@@ -19,7 +19,8 @@ SMALL = 2**18
 MAX_EXACT_DEPTH = 400
 """The tensor cores truncate as they add, which shows in longer fp32 sums."""
 MAX_PHASES = 16
-CLOSE = 1.5
+MOST = 3
+CLOSE = 1.3
 """A packing whose estimate is within this factor of the best is worth a race."""
 
 
@@ -115,7 +116,7 @@ def _likeliest(geometry: Geometry, precision: Precision) -> list[Packing]:
     by_blocks = {packing.blocks: packing for packing in reversed(ranked)}
     return [
         packing for packing in ranked if packing in by_blocks.values() and costs[packing] <= CLOSE * costs[ranked[0]]
-    ][:3]
+    ][:MOST]
 
 
 def _options(span: Span) -> list[tuple[int, Fold]]:

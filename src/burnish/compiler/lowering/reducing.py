@@ -77,6 +77,9 @@ rule("mean")(functools.partial(_simple, "sum", mean=True))
 
 
 def _arg(kind: str, lowering: Lowering, out: Meta | Sequence[Meta], x: Tensor, dim: int | None, _: bool) -> Any:
+    node = lowering.node
+    if node and node.op == kind[3:] and node.outputs[1] not in lowering.readers:  # nothing reads the indices
+        return [_simple(kind[3:], lowering, out[0], x, dim)] * 2  # type: ignore[index]
     along = Along(x, dim)
     sizes = [x.shape[dim] for dim in along.dims]
 

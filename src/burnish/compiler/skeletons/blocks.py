@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -35,11 +35,13 @@ class Blocks:
     offset: int
     sides: tuple[Side, ...]  # the contiguous one last
 
-    def address(self, emitter: Emitter, starts: Mapping[Axis, Tile]) -> tuple[Tile, str, list[Tile]]:
+    def address(
+        self, emitter: Emitter, starts: Mapping[Axis, Tile], fixed: Mapping[Axis, Index]
+    ) -> tuple[Tile, str, list[Tile]]:
         """The descriptor, and the form and operands of a block's coordinates."""
         coordinates = []
         for side in self.sides:
-            start, shift = starts[side.axis] if side.axis else literal(0), emitter.index(side.shift)
+            start, shift = starts[side.axis] if side.axis else literal(0), emitter.index(side.shift.substituted(fixed))
             alone = shift if start.hint == "0" else start if shift.hint == "0" else None
             coordinates.append(alone or emitter.define("{} + {}", start, shift))
         shape, strides, block = zip(*((side.extent, side.stride, side.block) for side in self.sides))
@@ -72,15 +74,7 @@ def blocks_of(value: Expr, box: Mapping[Axis, int], dtype: torch.dtype) -> Block
 def _by_strides(load: Load, box: Mapping[Axis, int]) -> list[Side] | None:
     """A side for each axis of the box, and one for where it lies along everything else."""
     strides = dict(load.offset.terms)
-    sides: list[Side] = []
-    for axis, block in box.items():
-        side = Side(axis.extent, strides.pop(axis, 0), block, axis, constant(0))
-        # Past the limit, axes that the box covers whole and that follow each other in memory count as one.
-        whole = sides and sides[-1].block == sides[-1].extent and side.block == side.extent
-        if whole and sides[-1].stride == side.stride * side.extent and len(box) + 1 > MAX_RANK and len(sides) < 2:
-            before = sides.pop().extent
-            side = replace(side, extent=before * side.extent, block=before * block)
-        sides.append(side)
+    sides = [Side(axis.extent, strides.pop(axis, 0), block, axis, constant(0)) for axis, block in box.items()]
     if any(atom.axes & box.keys() or stride < 0 for atom, stride in strides.items()):
         return None
     if not strides:

@@ -2,24 +2,29 @@
 
 import contextlib
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
+
+import torch
 
 from burnish.compiler import support
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member, ProductGroup
-from burnish.compiler.ir.expr import Reduce, Stage, Tensor, find
+from burnish.compiler.ir.expr import FLOAT, Reduce, Stage, Tensor, cast, find, op
 from burnish.compiler.ir.index import Axis, Index, constant
+from burnish.compiler.monotone import extrema_first
 from burnish.compiler.skeletons.blocks import blocks_of
 from burnish.compiler.skeletons.main_loop import MainLoop, ProductSchedule
 from burnish.compiler.skeletons.operands import Operand
 from burnish.compiler.skeletons.partials import Deferred, Running, divide, finishing, partial_tensors
 from burnish.compiler.skeletons.unfolding import unfolded
-from burnish.compiler.tiling import Strip
+from burnish.compiler.tiling import Strip, power_of_two
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
+from burnish.problem.candidate import REPAIR
+from burnish.problem.tensors import Meta
 
 
 def lower(
@@ -33,21 +38,42 @@ def lower(
 ) -> tuple[list[Kernel], list[Stage]]:
     """The kernel, and the stages that remain to finish what it starts. Later stages read the `needed` members."""
     product = group.product
-    main = _Contraction(group, operands, schedule, card, name)
+    main = _Contraction(
+        group,
+        operands,
+        schedule,
+        card,
+        name,
+        Axis("part", math.ceil(product.k.extent / schedule.depth(product.k.extent))),
+    )
     if main.loop.part.extent > 1:
-        stage = product.stage
+        stage, deferred = product.stage, Deferred(names)
         assert isinstance(stage.reduction, Reduce)
         tensors = partial_tensors(stage.target.name, stage.reduction, stage.target.shape, main.loop.part.extent, names)
-        main.emit([Member(stage, tensors[0][(*product.at, main.loop.part.index)], group.total)], Deferred(names))
-        return [main.kernel], [finishing(stage, "sum", tensors, Axis("part", main.loop.part.extent))]
-    deferred, stored = divide(group, needed, lambda reduce: main.parts(reduce)[0], names)
-    main.emit(stored, deferred)
-    return [main.kernel], deferred.stages
+        stored = [Member(stage, tensors[0][(*product.at, main.loop.part.index)], group.total)]
+        stages = [finishing(stage, "sum", tensors, Axis("part", main.loop.part.extent))]
+    else:
+        deferred, stored = divide(group, needed, lambda reduce: main.parts(reduce)[0], names)
+        stages = deferred.stages
+    if not main.loop.can_fail:
+        return [main.emit(stored, deferred, None)], stages
+    failed = Tensor(names.fresh("failed"), Meta.dense((main.count,), torch.int8))
+    plain = replace(
+        schedule, persistent=False, lanes=False, tma_store=False, warps=max(schedule.warps, 8 * (schedule.m > 64))
+    )
+    repair = _Contraction(group, operands, plain, card, names.fresh(f"{name}{REPAIR}"), main.loop.part)
+    return [main.emit(stored, deferred, failed), repair.emit_repair(stored, deferred, failed)], stages
 
 
 class _Contraction:
     def __init__(
-        self, group: ProductGroup, operands: Sequence[Operand], schedule: ProductSchedule, card: Card, name: str
+        self,
+        group: ProductGroup,
+        operands: Sequence[Operand],
+        schedule: ProductSchedule,
+        card: Card,
+        name: str,
+        part: Axis,
     ) -> None:
         self.group, self.schedule, self.tiling = group, schedule, group.tiling
         self.product = product = group.product
@@ -56,7 +82,8 @@ class _Contraction:
         self.kernel = Kernel(name, f"A {shape} {scheme}, with its epilogue.", 0)
         self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
         self.emitter = Emitter(self.kernel, 2)
-        self.loop = MainLoop(self.emitter, product, self.tiling, operands, schedule, card)
+        self.loop = MainLoop(self.emitter, product, self.tiling, operands, schedule, card, part)
+        self.card, self.exact = card, False
         side = self.tiling.patch_side
         self.patches = self.tiling.sides[side] if side is not None and schedule.sweep > 1 else ()
         self.sweep = Axis("sweep", math.ceil(math.prod(strip.tiles for strip in self.patches) / schedule.sweep))
@@ -76,45 +103,94 @@ class _Contraction:
     def _parts_of(self, reductions: Sequence[Reduce]) -> dict[Reduce, Index]:
         return {reduce: self.parts(reduce)[1] for reduce in reductions}
 
-    def emit(self, stored: Sequence[Member], deferred: Deferred) -> None:
-        e, loop = self.emitter, self.loop
-        results = [*deferred.reductions, *(member.value for member in stored)]
-        loop.needed = support.matters_only_where(self.group.total, results)
-        with self._each_tile():
-            if self.schedule.sweep == 1:
-                self._bind_tile()
-                self._epilogue(loop.total(), stored)
-                deferred.store(e, self._parts_of(deferred.reductions))
-                return
-            sweep = self._sweep_patches if self.patches else self._sweep_columns
-            if (failures := sweep(stored, deferred, exact=False)) is None:
-                return
-            if not self.patches:
-                loop.sizes = (loop.sizes[0], e.constant("BLOCK_EXACT", 16))  # so that it needs no more registers
-                self.schedule = replace(self.schedule, lanes=False, tma_store=False)
-            with loop.if_any(failures):
-                sweep(stored, deferred, exact=True)
-
-    @contextlib.contextmanager
-    def _each_tile(self) -> Iterator[None]:
-        e, sides = self.emitter, self.sides
+    def emit(self, stored: Sequence[Member], deferred: Deferred, failed: Tensor | None) -> Kernel:
+        """Each tile says in `failed` whether its results cannot be trusted."""
+        e = self.emitter
         with contextlib.ExitStack() as stack:
             tile = e.define("tl.program_id(0)", name="tile")
             if self.schedule.persistent:
                 loop = "tl.range({}, {}, {}, flatten=True)"
                 tile = stack.enter_context(e.block(loop, tile, self.count, self.kernel.programs, variable="tile"))
-            rows, columns = (math.prod(axis.extent for axis in side) for side in sides)
-            self._decode(tile, rows * columns, (self.sweep, self.loop.part, self.product.batch))
-            if self.count > rows * columns:
-                tile = e.define("{} % {}", tile, rows * columns, name="tile")
-            # As many rows of tiles run together as can keep their left factor in the L2 cache.
-            together = max(8, 2**24 // (self.schedule.m * self.loop.depth * self.product.dtype.itemsize))
-            if self.tiling.mapping:  # tiles that read the same pixels, or neighbouring ones, run together
-                sides = sides[::-1] if self.schedule.swap else sides
-            elif together < rows and columns > 1:
-                tile = e.define("grouped_tile({}, {}, {}, {})", tile, rows, columns, together, name="tile")
-            self._decode(tile, 1, [axis for side in sides for axis in reversed(side)])
-            yield
+            failures = self._tile(tile, stored, deferred)
+            if failed and failures:
+                flag = e.collapse(failures, failures.dims, "max", torch.int32)
+                e.effect("tl.store({} + {}, {})", e.parameter(failed), tile, flag)
+                self.kernel.writes.append(failed)
+        return self.kernel
+
+    def emit_repair(self, stored: Sequence[Member], deferred: Deferred, failed: Tensor) -> Kernel:
+        """As a kernel of its own, the slow path costs the fast one no registers, and does not stop its pipelining."""
+        e, share = self.emitter, math.ceil(self.count / (2 * self.card.processors))
+        self.exact, self.kernel.programs = True, math.ceil(self.count / share)
+        self.kernel.summary = (
+            "Redoes in plain fp32 the rare tiles with an infinity, a NaN or a range too wide for fp16."
+        )
+        first, flags = e.define("tl.program_id(0) * {}", share, name="first"), e.parameter(failed)
+        end = e.define("tl.minimum({} + {}, {})", first, share, self.count, name="end")
+        own = e.define("{} + tl.arange(0, {})", first, power_of_two(share), name="tiles")
+        with (
+            e.block("tl.max(tl.load({0} + {1}, {1} < {2}, 0)) > 0", flags, own, end),
+            e.block("range({}, {})", first, end, variable="tile") as tile,
+            e.block("tl.load({} + {}) > 0", flags, tile),
+        ):
+            self._tile(e.define("{}", tile, here=True), stored, deferred)
+        return self.kernel
+
+    def _tile(self, tile: Tile, stored: Sequence[Member], deferred: Deferred) -> Tile | None:
+        """Returns its failures, if it can have any."""
+        results = [*deferred.reductions, *(member.value for member in stored)]
+        self.loop.needed = support.matters_only_where(self.group.total, results)
+        self._locate(tile)
+        if self.schedule.sweep > 1:
+            return (self._sweep_patches if self.patches else self._sweep_columns)(stored, deferred)
+        self._bind_tile()
+        return self._results(stored, deferred, deferred.reductions)
+
+    def _results(self, stored: Sequence[Member], deferred: Deferred, reductions: Sequence[Reduce]) -> Tile | None:
+        """The main loop and the epilogue, which stores those members and reductions. Returns any failures."""
+        e, group, loop, failures = self.emitter, self.group, self.loop, None
+        total = loop.exact_total() if self.exact else loop.fast_total()
+        if self.schedule.scheme == "split" and not self.exact:
+            total, failures = loop.checked(total)
+        total = unfolded(e, group, total, {strip: self._size(strip) for strip in self.tiling.strips}, loop.starts)
+        e.remember(group.unscaled if self.exact else group.total, total)
+        if self.product.estimate and not self.exact:
+            failures = self._failure_of_estimate(total)
+        if self.tiling.mapping:
+            results = [*reductions, *(member.value for member in stored)]
+            for reduce, value in extrema_first(group.unscaled if self.exact else group.total, results):
+                e.remember(reduce, e.tile(value))
+        for member in stored:
+            if not (self.schedule.tma_store and self._store_block(member)):
+                e.store(member.place, member.value)
+        deferred.store(e, self._parts_of(reductions))
+        return failures
+
+    def _failure_of_estimate(self, total: Tile) -> Tile:
+        """Each channel's largest result in the tile must be finite, and zero or above its floor."""
+        e, floor = self.emitter, self.group.floor
+        if floor is None:
+            return e.define(
+                "(~(tl.abs(tl.sum({})) < float('inf'))).to(tl.int32)", total, name="failure", dims=frozenset()
+            )
+        peak = e.hold(e.collapse(e.define("tl.abs({})", total), e.patch, "max", FLOAT), FLOAT, floor.axes)
+        failed = op("not", op("lt", peak, math.inf)) | (op("gt", peak, 0.0) & op("lt", peak, floor))
+        flags = e.tile(cast(failed, torch.int32))
+        return e.collapse(flags, flags.dims, "max", torch.int32)
+
+    def _locate(self, tile: Tile) -> None:
+        e, sides = self.emitter, self.sides
+        rows, columns = (math.prod(axis.extent for axis in side) for side in sides)
+        self._decode(tile, rows * columns, (self.sweep, self.loop.part, self.product.batch))
+        if self.count > rows * columns:
+            tile = e.define("{} % {}", tile, rows * columns, name="tile")
+        # As many rows of tiles run together as can keep their left factor in the L2 cache.
+        together = max(8, 2**24 // (self.schedule.m * self.loop.depth * self.product.dtype.itemsize))
+        if self.tiling.mapping:  # tiles that read the same pixels, or neighbouring ones, run together
+            sides = sides[::-1] if self.schedule.swap else sides
+        elif together < rows and columns > 1:
+            tile = e.define("grouped_tile({}, {}, {}, {})", tile, rows, columns, together, name="tile")
+        self._decode(tile, 1, [axis for side in sides for axis in reversed(side)])
 
     def _decode(self, number: Tile, inner: int, axes: Sequence[Axis]) -> None:
         """Bind the axes to the digits of `number // inner`, the fastest first."""
@@ -155,36 +231,31 @@ class _Contraction:
             if strip.reach == strip.block:
                 self._bind(strip, self._first(strip))
 
-    def _failures(self, exact: bool) -> Tile | None:
-        """A variable to gather them in. Triton would not pipeline a sweep that redid each tile at once."""
-        if exact or not self.loop.can_fail:
+    def _failures(self) -> Tile | None:
+        """A variable to gather them in, along a sweep."""
+        if self.exact or not self.loop.can_fail:
             return None
-        dims = self.loop.failure_dims
-        shape = (size if dim in dims else 1 for dim, size in enumerate(self.loop.sizes))
-        return self.emitter.define("tl.zeros(({}, {}), tl.int32)", *shape, name="failures", dims=dims, here=True)
+        if self.patches:
+            return self.emitter.define("tl.full((), 0, tl.int32)", name="failures", here=True)
+        rows = self.loop.sizes[0]
+        return self.emitter.define("tl.zeros(({}, 1), tl.int32)", rows, name="failures", dims=frozenset([0]), here=True)
 
-    def _swept_total(self, failures: Tile | None, exact: bool) -> Tile:
-        e, loop = self.emitter, self.loop
-        total = loop.exact_total() if exact else loop.fast_total()
-        if failures is None:
-            return total
-        e.update([failures], [e.define("{} | {}", e.current(failures), loop.failures(total))])
-        return loop.unscaled(total)
+    def _gather(self, gathered: Tile | None, failures: Tile | None) -> None:
+        if gathered and failures:
+            self.emitter.update([gathered], [self.emitter.define("{} | {}", self.emitter.current(gathered), failures)])
 
-    def _sweep_patches(self, stored: Sequence[Member], deferred: Deferred, exact: bool) -> Tile | None:
+    def _sweep_patches(self, stored: Sequence[Member], deferred: Deferred) -> Tile | None:
         """The weights stay on chip while the patches go by."""
-        e, count, failures = self.emitter, math.prod(strip.tiles for strip in self.patches), self._failures(exact)
+        e, count, failures = self.emitter, math.prod(strip.tiles for strip in self.patches), self._failures()
         first = e.define("{} * {}", e.index(self.sweep.index), self.schedule.sweep, name="first_patch")
         end = e.define("tl.minimum({} + {}, {})", first, self.schedule.sweep, count, name="end_patch")
         with e.block("range({}, {})", first, end, variable="patch") as number:
             self._decode(number, 1, [strip.tile for strip in reversed(self.patches)])
             self._bind_tile()
-            self._epilogue(self._swept_total(failures, exact), stored)
-            deferred.store(e, self._parts_of(deferred.reductions))
-        e.reframe(2)
+            self._gather(failures, self._results(stored, deferred, deferred.reductions))
         return failures and e.current(failures)
 
-    def _sweep_columns(self, stored: Sequence[Member], deferred: Deferred, exact: bool) -> Tile | None:
+    def _sweep_columns(self, stored: Sequence[Member], deferred: Deferred) -> Tile | None:
         """The left factor stays on chip, and so do reductions along N."""
         e, n, (strip,) = self.emitter, self.product.n, self.tiling.sides[1]
         self._bind_tile()
@@ -196,12 +267,13 @@ class _Contraction:
         for reduce in dict.fromkeys(wanted):
             by_lane = reduce.over == (n,) and self.schedule.lanes
             running.append(Running(e, reduce, (1, self.loop.sizes[1]) if by_lane else None))
-        failures, first = self._failures(exact), self._first(strip)
+        failures, first = self._failures(), self._first(strip)
         end = e.define("{} + {}", first, strip.reach, hint="end_n")
         with e.block("range({}, {}, {})", first, end, self.loop.sizes[1], variable="start_n") as start:
             self._bind(strip, start)
-            self._epilogue(self._swept_total(failures, exact), [member for member in stored if member not in final])
-            deferred.store(e, self._parts_of(within))
+            self._gather(
+                failures, self._results([member for member in stored if member not in final], deferred, within)
+            )
             for state in running:
                 state.advance()
         for state in running:
@@ -209,16 +281,7 @@ class _Contraction:
         for member in final:
             e.store(member.place, member.value)
         deferred.store(e, self._parts_of(along))
-        for state in running:  # the exact sweep must work them out afresh
-            e.forget(state.reduce)
         return failures and e.current(failures)
-
-    def _epilogue(self, total: Tile, stored: Sequence[Member]) -> None:
-        sizes = {strip: self._size(strip) for strip in self.tiling.strips}
-        self.emitter.remember(self.group.total, unfolded(self.emitter, self.group, total, sizes, self.loop.starts))
-        for member in stored:
-            if not (self.schedule.tma_store and self._store_block(member)):
-                self.emitter.store(member.place, member.value)
 
     def _store_block(self, member: Member) -> bool:
         """Through TMA, if it can be."""
@@ -231,7 +294,7 @@ class _Contraction:
             or len(e.tile(member.value).dims) < 2
         ):
             return False
-        descriptor, form, tiles = found.address(e, self.loop.starts)
+        descriptor, form, tiles = found.address(e, self.loop.starts, {})
         block = e.stored_as(member.value, dtype)
         if len(found.sides) > 2:
             block = e.define("{}.reshape(1, {}, {})", block, *self.loop.sizes)

@@ -13,8 +13,8 @@ from burnish.compiler import support
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Tile
-from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, cast, op, plain_load, rewrite
-from burnish.compiler.ir.index import Axis, Index, constant, unflatten
+from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, cast, op, plain_load, rewrite
+from burnish.compiler.ir.index import Axis, Index, constant
 from burnish.compiler.product import LOW_SCALE, Product
 from burnish.compiler.skeletons.blocks import blocks_of
 from burnish.compiler.skeletons.operands import Operand
@@ -61,17 +61,20 @@ class MainLoop:
         operands: Sequence[Operand],
         schedule: ProductSchedule,
         card: Card,
+        part: Axis,
     ) -> None:
         self.emitter, self.product, self.tiling = emitter, product, tiling
         self.operands, self.schedule = operands, schedule
         self.dot_dtype = torch.float16 if schedule.scheme == "split" else product.dtype
         # Small tiles and plain fp32 gain nothing from TMA, whose descriptors cost the host time on every launch.
-        on_warp_groups = schedule.m >= 64 and schedule.warps >= 4 and (self.dot_dtype != FLOAT or product.tf32)
-        self.copies_blocks = schedule.tma and card.has_tma and on_warp_groups
+        large = schedule.m >= 64 and schedule.warps >= 4 and (self.dot_dtype != FLOAT or product.tf32)
+        self.on_warp_groups = large and card.has_tma
+        self.copies_blocks = schedule.tma and self.on_warp_groups
         self.depth = schedule.depth(product.k.extent)
-        self.part = Axis("part", math.ceil(product.k.extent / self.depth))
+        self.part = part  # which share of K
         self.sizes = (emitter.constant("BLOCK_M", schedule.m), emitter.constant("BLOCK_N", schedule.n))
-        self.starts: dict[Axis, Tile] = {}
+        self.starts: dict[Axis, Tile] = dict.fromkeys(tiling.lanes.values(), literal(0))
+        self.left_in_registers = False
         self.needed: Expr = support.ALWAYS  # where the epilogue uses the total
 
     @property
@@ -89,14 +92,11 @@ class MainLoop:
 
     def _on_tile(self, value: Expr) -> Expr:
         """A value in the product's axes, with each side of several axes laid along one dimension."""
-        spread: dict[Axis, Index] = {}
-        for dim, side in enumerate(self.tiling.sides):
-            if len(box := [strip for strip in side if strip.block > 1]) > 1:
-                lane = Axis("mn"[dim], math.prod(strip.block for strip in box))
-                self.emitter.bind_block(lane, dim, self.sizes[dim], None, False)
-                within = unflatten(lane.index, [strip.block for strip in box])
-                spread |= {strip.axis: strip.first + index for strip, index in zip(box, within)}
-        return rewrite(rewrite(value, self.tiling.mapping), spread)
+        value = rewrite(value, self.tiling.mapping)
+        for dim, lane in self.tiling.lanes.items():
+            self.emitter.bind_block(lane, dim, self.sizes[dim], None, False)
+            value = rewrite(value, self.tiling.along_lanes(dim))
+        return value
 
     def _k_range(self) -> tuple[Tile, Tile]:
         """This program's share of K, without the steps whose terms are all zero or unused."""
@@ -118,10 +118,13 @@ class MainLoop:
         """A factor's block, as [M, K] on the left and as [K, N] on the right."""
         e, k = self.emitter, self.tiling.run
         size = e.constant("BLOCK_K", self.schedule.k)
-        box = {strip.axis: strip.block for strip in self.tiling.sides[side] if strip.block > 1} | {k: self.schedule.k}
-        boxed = rewrite(rewrite(value, self.tiling.mapping), taps)
-        if found := blocks_of(boxed, box, self.dot_dtype) if self.copies_blocks else None:
-            descriptor, form, tiles = found.address(e, self.starts | {k: start})
+        box = {strip.axis: strip.block for strip in self.tiling.sides[side] if strip.block > 1}
+        if (lane := self.tiling.lanes.get(side)) in value.axes:
+            box = {lane: lane.extent}
+        boxed = rewrite(value, self.tiling.mapping)
+        if found := blocks_of(boxed, box | {k: self.schedule.k}, self.dot_dtype) if self.copies_blocks else None:
+            self.left_in_registers |= side == 0 and len(box) > 1
+            descriptor, form, tiles = found.address(e, self.starts | {k: start}, taps)
             form, k_last = f"{{}}.load({form})", found.sides[-1].axis is k
             if len(found.sides) > 2:
                 form += ".reshape({}, {})"
@@ -133,6 +136,9 @@ class MainLoop:
         value = rewrite(self._on_tile(value), {**taps, k: own.index})
         if (mask := e.mask(own.axes)) is not None and plain_load(value) is None:
             value = op("where", e.hold(mask, torch.bool, own.axes), value, 0.0)
+        self.left_in_registers |= side == 0 and (
+            not isinstance(value, Load) or value.tensor.meta.dtype != self.dot_dtype
+        )
         tile = e.stored_as(value, self.dot_dtype)
         shape = (size, self.sizes[1]) if side else (self.sizes[0], size)
         return (
@@ -198,7 +204,9 @@ class MainLoop:
                 correction = self._small_terms(left, right, small[0])
                 e.update(variables, [self._added(step, total), correction])
             else:
-                e.update(variables, [self._dot(left[0], right[0], total)])
+                total = self._dot(left[0], right[0], total)
+                waits = self.left_in_registers and self.on_warp_groups
+                e.update(variables, [e.define("settled({})", total) if waits else total])
         large, *rest = (self._held(e.current(variable)) for variable in variables)
         return e.tile(large + rest[0] * (1 / LOW_SCALE) if split else large)
 
@@ -242,43 +250,9 @@ class MainLoop:
             e.update([total], [e.define("{} + {}", e.current(total), subtotal)])
         return e.current(total)
 
-    @property
-    def failure_dims(self) -> frozenset[int]:
-        """Each channel is held to its own floor. Otherwise rows are checked, which threads can do by themselves."""
-        floored = self.product.estimate and self.product.estimate.is_floored
-        return frozenset([int(bool(floored) and self.tiling.patch_side == 0)])
-
-    def failures(self, scaled: Tile) -> Tile:
-        """One for each row or column of the tile whose fast total cannot be trusted, and zero for the others."""
-        e, estimate = self.emitter, self.product.estimate
-        if estimate is None:  # each row's smallest result must be above what the lost bits could add up to
-            margin = Reduce("min", (self.product.n,), (op("abs", self._held(scaled)) - self.operands[1].risk,), 0)
-            return e.tile(cast(op("not", op("ge", margin, self.operands[0].risk)), torch.int32))
-        kept = self.failure_dims
-        (dim,) = scaled.dims - kept
-        peak = self._held(e.define(f"max_along(tl.abs({{}}), {dim}, keep_dims=True)", scaled, name="peak", dims=kept))
-        failed = op("not", op("lt", peak, math.inf))
-        if estimate.is_floored:
-            failed |= op("gt", peak, 0.0) & op("lt", peak, self._on_tile(estimate.floor))
-        return e.tile(cast(failed, torch.int32))
-
-    def unscaled(self, scaled: Tile) -> Tile:
-        if estimate := self.product.estimate:
-            return self.emitter.tile(self._held(scaled) * self._on_tile(estimate.unscale))
-        return self.emitter.tile(self._held(scaled) * self.operands[0].unscale * self.operands[1].unscale)
-
-    @contextlib.contextmanager
-    def if_any(self, failures: Tile) -> Iterator[None]:
-        with self.emitter.block("tl.max({}) > 0", failures):
-            self.emitter.comment("Rare: an infinity, a NaN, or a range too wide for fp16.")
-            yield
-
-    def total(self) -> Tile:
-        e, total = self.emitter, self.fast_total()
-        if not self.can_fail:
-            return total
-        failures = self.failures(total)
-        result = e.define("{}", self.unscaled(total), name="result", here=True)
-        with self.if_any(failures):
-            e.update([result], [self.exact_total()])
-        return e.current(result)
+    def checked(self, scaled: Tile) -> tuple[Tile, Tile]:
+        """A split product's total, and for each row whether its lost bits could add up to its smallest result."""
+        e, (left, right), total = self.emitter, self.operands, self._held(scaled)
+        margin = Reduce("min", (self.product.n,), (op("abs", total) - right.risk,), 0)
+        failures = e.tile(cast(op("not", op("ge", margin, left.risk)), torch.int32))
+        return e.tile(total * left.unscale * right.unscale), failures

@@ -27,7 +27,7 @@ from burnish.compiler.ir.expr import (
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.product import LOW_SCALE, Product
 from burnish.compiler.skeletons.blocks import blocks_of
-from burnish.compiler.tiling import ALIGNMENT
+from burnish.compiler.tiling import ALIGNMENT, Tiling
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
 
@@ -64,7 +64,7 @@ class Packer:
 
     def _store(self, name: str, value: Expr, axes: tuple[Axis, ...], dtype: torch.dtype) -> Load:
         shape = tuple(axis.extent for axis in axes)
-        step = 128 // dtype.itemsize if len(axes) == 3 and shape[-1] > 64 else ALIGNMENT // dtype.itemsize
+        step = 128 // dtype.itemsize if len(axes) >= 3 and shape[-1] > 64 else ALIGNMENT // dtype.itemsize
         strides = Meta.dense((*shape[:-1], math.ceil(shape[-1] / step) * step), dtype).strides
         target = Tensor(self.names.fresh(name), Meta(shape, strides, dtype))
         own = {axis: Axis(axis.name, axis.extent) for axis in (*axes, self.product.k)}
@@ -80,6 +80,15 @@ class Packer:
         if found or not pack or not can_pack(product, value, side):
             return Operand((value,))
         return Operand((self._store(f"{_name(value)}_packed", value, (product.batch, side, product.k), product.dtype),))
+
+    def tiled(self, value: Expr, tiling: Tiling, dim: int) -> Operand:
+        """Each tile's rows together. Triton takes a box of several axes through registers, which is slower."""
+        product = self.product
+        value = op("to_tf32", value) if product.tf32 and not is_tf32(value) else value
+        pieces = {axis: index for axis, index in tiling.mapping.items() if axis is not product.k}
+        value = rewrite(rewrite(value, pieces), tiling.along_lanes(dim))
+        axes = (product.batch, *(strip.tile for strip in tiling.sides[dim]), tiling.lanes[dim], product.k)
+        return Operand((self._store(f"{_name(value)}_tiled", value, axes, product.dtype),))
 
     def split(self, value: Expr, side: Axis) -> Operand:
         name, k, rows = _name(value), self.product.k, (self.product.batch, side)

@@ -1,5 +1,6 @@
 """The schedules worth trying for a contraction whose tiles are patches of pixels, likeliest first."""
 
+import collections
 import functools
 import itertools
 import math
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from burnish.compiler.fusion import ProductGroup
-from burnish.compiler.ir.expr import FLOAT
+from burnish.compiler.ir.expr import FLOAT, Op, find
 from burnish.compiler.product import Product
 from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.compiler.skeletons.operands import is_tf32
@@ -40,7 +41,9 @@ def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card
     reduces, runs = zip(*map(probe.demands, probe.tiling.edges))
     copies = windows.boxed and on_tensor_cores and card.has_tma
     facts = (product.batch.extent, product.dtype.itemsize, windows, copies, product.estimate is not None)
-    return _space(*facts, reduces, runs, card)
+    whole = {edge.axis for edge in probe.tiling.edges[1:]} | {cut[1] for cut in probe.cuts.values()}
+    work = sum(bool(node.axes & whole) for node in find(Op, *(member.value for member in probe.members.values())))
+    return _space(*facts, reduces, runs, work, card)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Space:
     can_fail: bool
     reduces: tuple[bool, ...]  # along the channels, and then along each axis of the pixels
     runs: tuple[int, ...]  # likewise: the length of the epilogue's short runs, or 1
+    work: int  # operations in the epilogue
     card: Card
 
     def _sizes(self, s: ProductSchedule) -> tuple[int, int]:
@@ -64,7 +68,7 @@ class Space:
     def _box(self, s: ProductSchedule) -> tuple[int, ...]:
         windows = self.windows
         least = tuple(math.ceil(run / period) for run, period in zip(self.runs[1:], windows.periods))
-        return patch(self._sizes(s)[1], windows.cells, least, windows.periods[-1])
+        return patch(self._sizes(s)[1], windows.cells, least, windows.periods[-1], self.reduces[1:])
 
     def tiling(self, oriented: Product, s: ProductSchedule) -> Tiling:
         boxes = self._box(s), self.windows.phase_box(s.apart)
@@ -86,10 +90,10 @@ class Space:
         weights, pixels = (size * s.k * self.itemsize for size in self._sizes(s))
         if s.sweep > 1:  # the epilogue's own buffer cannot reuse the others
             return self._steps(s) * (weights + s.stages * pixels) + 8192
-        return s.stages * (weights + pixels) + 8192 * s.persistent
+        return s.stages * (weights + pixels) + s.m * s.n * 2 * s.persistent
 
     def _registers(self, s: ProductSchedule) -> int:
-        return s.m * s.n // (32 * s.warps) * 5 // 4 + 40
+        return s.m * s.n // (32 * s.warps) * (5 + (s.sweep > 1 or s.persistent)) // 4 + 40 + 20 * (s.sweep > 1)
 
     def is_legal(self, s: ProductSchedule) -> bool:
         windows, (weights, pixels), channels = self.windows, self._sizes(s), self._channels(s)
@@ -108,13 +112,12 @@ class Space:
             and 2 <= s.stages <= 8
             and self._shared_bytes(s) <= self.card.shared_bytes - 2048
             and self._registers(s) <= 255
-            and (not s.apart or phases < math.prod(windows.phase_box(False)))
+            and (not s.apart or (phases < math.prod(windows.phase_box(False)) and weights >= 64))
             and (
                 s.sweep == 1 or (self._steps(s) <= MAX_UNROLLED_STEPS and not s.apart and s.sweep <= self._counts(s)[1])
             )
             and (
-                not s.persistent
-                or (s.sweep == 1 and not self.can_fail and math.prod(self._counts(s)) > self.card.processors)
+                not s.persistent or (s.sweep == 1 and not s.apart and math.prod(self._counts(s)) > self.card.processors)
             )
         )
 
@@ -136,11 +139,18 @@ class Space:
         ]
         unfused = any(run > block for run, block in zip(self.runs, (self._channels(s), *held)))
         unfused |= self.reduces[0] and self._channels(s) < windows.channels
-        epilogue = s.m * s.n / (4 if unfused else 8) + 300
-        start = 500 if s.persistent else 2500 / s.sweep
-        serial = max(products, copies) + epilogue + start
+        # Threads hold runs along N. A pool over phases is cheap only there, and so is a reduction over channels.
+        pools = any(run > 1 < block for run, block in zip(self.runs[1:], phase_box))
+        across = 0 if s.swap else 40 * pools + 6 * self.reduces[0]
+        epilogue = s.m * s.n * (6 + 1.5 * self.work + 12 * unfused + across) / 100 + 300
+        hidden = (together * s.warps / 4) ** 0.7 / (s.warps / 4) ** 0.4
+        serial = (
+            max(products, copies) * (1.1 if s.swap else 1) + epilogue * 1.5 + (500 if s.persistent else 2500 / s.sweep)
+        )
+        crowded = 1.3 if self._registers(s) > 230 and self.work > 2 else 1
         return (
-            rounds * s.sweep * max(products, copies, epilogue, serial / together**0.8) * (1 + 0.3 / s.stages) + serial
+            rounds * s.sweep * max(products, copies, epilogue, serial / hidden) * (1 + 0.2 / s.stages) * crowded
+            + serial
         )
 
     def _candidates(self) -> Iterator[ProductSchedule]:
@@ -156,7 +166,13 @@ class Space:
         best: dict[ProductSchedule, ProductSchedule] = {}
         for schedule in sorted(filter(self.is_legal, self._candidates()), key=self.cycles):
             best.setdefault(replace(schedule, stages=0, k=0), schedule)
-        return list(best.values())[:SEEDS]
+        kinds = collections.Counter[object]()  # the model is rough, so each further seed of a kind counts as slower
+
+        def handicapped(s: ProductSchedule) -> float:
+            kinds.update(own := [("swap", s.swap), ("loop", s.sweep, s.persistent), ("size", s.m * s.n // s.warps)])
+            return self.cycles(s) * 1.04 ** sum(kinds[kind] for kind in own)
+
+        return sorted(best.values(), key=handicapped)[:SEEDS]
 
     def neighbours(self, s: ProductSchedule) -> list[ProductSchedule]:
         near = [

@@ -16,12 +16,15 @@ def unfolded(
     tiling = group.tiling
     held = [strip for strip in tiling.strips if strip.block > 1]
     if len(held) == 2 and not group.cuts and all(len(edge.strips) == 1 for edge in tiling.edges):
+        e.patch = frozenset([] if tiling.patch_side is None else [tiling.patch_side])
         return total
     wanted = [strip for edge in tiling.edges for strip in edge.strips if strip.block > 1]
     if wanted != held:
         order = ", ".join(str(held.index(strip)) for strip in wanted)
         total = e.define(
-            f"{_reshape(len(held))}.permute({order})", total, *(sizes[strip] for strip in held), name="woven"
+            f"{{}}.permute({order})",
+            e.define(_reshape(len(held)), total, *map(sizes.get, held), name="apart"),
+            name="woven",
         )
     runs = {edge: group.demands(edge)[1] for edge in tiling.edges}
     e.reframe(sum((edge.block > run) + (run > 1) for edge, run in runs.items()))
@@ -63,7 +66,7 @@ def _bind(
             mask = e.define("{} & ({} < {})", mask, phase, period, name=f"{axis.name}_mask")
         e.bindings[axis] = Binding(position, mask, *size)
         return
-    if period != run:
+    if period != run and cells.tiles > 1:
         start = (
             e.define("{} * {}", start, period // run) if period > run else e.define("{} // {}", start, run // period)
         )

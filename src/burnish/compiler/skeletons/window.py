@@ -6,6 +6,7 @@ so the threads at each end of a warp only compute for their neighbours.
 """
 
 import collections
+import functools
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -17,13 +18,14 @@ from burnish.compiler.emit import maths
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Binding, Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
-from burnish.compiler.ir.expr import Expr, Load, Stage, Tensor, find, rewrite, rewriter, walk, without_guards
+from burnish.compiler.ir.expr import Expr, Load, Op, Stage, Tensor, find, rewrite, rewriter, walk, without_guards
 from burnish.compiler.ir.index import Axis, Index, unflatten
 from burnish.compiler.tiling import ALIGNMENT
 from burnish.compiler.windows import WindowGroup, shift_of
 from burnish.problem.tensors import Meta
 
 WARP = 32
+MIN_EARLY_LOADS = 5
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,8 @@ class Walk:
         self.results = {stage: [self._member(stage.target, 0, u) for u in range(self.width)] for stage in stored}
         roots: list[Expr] = [value for values in self.results.values() for value in values]
         for stage in reversed(group.stages):
-            self._supply(stage, [*roots, *self.computed.values()])
-        self._carry(set(walk([*roots, *self.computed.values()])))
+            self._supply(stage, [*roots, *self.computed.values(), *self.carried.values()])
+        self._carry(set(walk([*roots, *self.computed.values(), *self.carried.values()])))
         self.order: dict[Expr, Margins] = {}  # everything that is needed, sources first
         self.needs = Margins()
         for root in roots:
@@ -121,7 +123,34 @@ class Walk:
             index % axis.extent if dim in self.group.wrapped else index
             for dim, (index, axis) in enumerate(zip(at, stage.axes))
         )
-        return rewrite(value, dict(zip(stage.axes, own)))
+        value = rewrite(value, dict(zip(stage.axes, own)))
+        self._start_early(value)
+        return value
+
+    def _start_early(self, value: Expr) -> None:
+        """A long sum takes each row's terms as that row arrives, so a thread keeps partial sums in place of rows."""
+        below, newest = rewriter({self.row: self.row.index + 1}), dict[Tensor, int]()
+
+        @functools.cache
+        def rows(node: Expr) -> frozenset[tuple[Tensor, Index]]:
+            own = [(node.tensor, i) for i in node.indices if self.row in i.axes] if isinstance(node, Load) else []
+            return frozenset(own).union(*map(rows, node.children))
+
+        def is_early(tensor: Tensor, index: Index) -> bool:
+            step = dict(index.terms).get(self.row, 0)
+            return step > 0 and index.constant + step <= newest[tensor]
+
+        for tensor, index in rows(value):
+            newest[tensor] = max(newest.get(tensor, index.constant), index.constant)
+        waiting, seen = [value], set()
+        while waiting:
+            if (node := waiting.pop()) in seen:
+                continue
+            seen.add(node)
+            long = isinstance(node, Op) and node.name == "add" and len(find(Load, node)) >= MIN_EARLY_LOADS
+            if long and rows(node) and all(is_early(*row) for row in rows(node)):
+                self.carried[node] = below(node)
+            waiting += [self.carried[node]] if node in self.carried else node.children
 
     def _carry(self, values: set[Expr]) -> None:
         below, from_memory = rewriter({self.row: self.row.index + 1}), set[Expr]()

@@ -25,10 +25,10 @@ def schedules(group: WindowGroup, card: Card) -> list[WindowSchedule]:
     for columns in dict.fromkeys(min(width, power_of_two(meta.shape[group.column])) for width in widths):
         height = 1 if group.row is None else meta.shape[group.row]
         warps = math.ceil(meta.numel / height / columns / 32)
-        most = max(height * warps // (48 * card.processors), 2 * (reach - 1) * min(len(group.stages), windows), 1)
+        most = max(height * warps // (32 * card.processors), 4 * (reach - 1) * min(len(group.stages), windows), 1)
         rows = math.ceil(height / math.ceil(height / min(most, 128)))
         found += [
-            WindowSchedule(columns, rows, 4, stages, unroll, windows) for stages, unroll in ((1, 2), (3, 3), (1, 4))
+            WindowSchedule(columns, rows, 4, stages, unroll, windows) for stages, unroll in ((3, 3), (1, 2), (2, 2))
         ]
     return found
 

@@ -11,8 +11,8 @@ from burnish.graph.rewrites.layers import affine_of
 def factor_low_rank_norm(editor: Editor, node: Node) -> Ref | None:
     """Row by row, |W + s B A|² = |W|² + 2 s <W A', B> + s² <B (A A'), B>. Columns are the rows of the transpose.
 
-    Products that read a long dimension keep the model's dtype, for tensor cores, and the rest is fp32. The rounding
-    error is relative to the terms and not to their sum, so it grows where the update cancels most of a row of W.
+    The rounding error is relative to the terms and not to their sum, and the update may cancel much of a row of W. So
+    all of it is done in fp32. Kernels still take 16-bit factors as they are, and keep only the sums wide.
     """
     total = _squared(editor, node)
     dims = node.named.get("dim") if total else None
@@ -28,10 +28,9 @@ def factor_low_rank_norm(editor: Editor, node: Node) -> Ref | None:
     if dims[0] % 2 == 0:
         w, b, a = map(editor.transposed, (w, a, b))
     add, wide, out = editor.add, editor.wide, editor.meta(node)
-    cross, b = wide(add("linear.default", a, w)), wide(b)
-    a = wide(a) if editor.meta(a).dtype == torch.float16 else a  # squares leave its range
-    again = add("mul.Tensor", add("matmul.default", b, wide(add("linear.default", a, a))), scale)
-    terms = add("mul.Tensor", b, add("add.Tensor", again, add("mul.Tensor", editor.transposed(cross), 2)))
+    a, b = wide(a), wide(b)
+    again = add("mul.Tensor", add("matmul.default", b, add("linear.default", a, a)), scale)
+    terms = add("mul.Tensor", b, add("add.Tensor", again, add("mul.Tensor", add("linear.default", wide(w), a), 2)))
     own = add("pow.Tensor_Scalar", add("linalg_vector_norm.default", w, 2, [1], dtype=editor.meta(b).dtype), 2)
     squares = add(
         "clamp.default", add("add.Tensor", own, add("mul.Tensor", add("sum.dim_IntList", terms, [1]), scale)), 0

@@ -1,0 +1,49 @@
+"""Tiles that a mask makes zero are skipped."""
+
+import pytest
+import torch
+from kernels import DEVICE, Subject
+from torch import randn
+
+from burnish.compiler.skeletons.main_loop import ProductSchedule
+from burnish.judge.draws import TRIALS
+
+pytestmark = pytest.mark.triton
+
+
+def distance(x):
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+    return rows[:, None] - columns
+
+
+MASKED = {
+    "lower result": lambda a, b: torch.tril(a @ b),
+    "upper result, scaled": lambda a, b: (a @ b * 2).triu(5).sum(1),
+    "lower factor": lambda a, b: a.tril() @ b,
+    "both factors": lambda a, b: a.triu(-3) @ b.triu(),
+    "band": lambda a, b: a.masked_fill(distance(a).abs() > 9, 0) @ b,
+    "band as a product": lambda a, b: (a * ((distance(a) >= 0) & (distance(a) < 20))) @ b,
+    "mask of ones": lambda a, b: torch.where(torch.ones_like(b).tril().bool(), a @ b, -1.0),
+}
+
+
+@pytest.mark.parametrize("scheme", ["native", "split"])
+@pytest.mark.parametrize("name", MASKED)
+def test_masked_tiles_are_skipped(name, scheme):
+    dtype = torch.float32 if scheme == "split" else torch.bfloat16
+    subject = Subject(MASKED[name], randn(2, 100, 100).to(dtype), randn(2, 100, 100).to(dtype))
+    schedule = ProductSchedule(32, 32, 16 if scheme == "split" else 32, 2, 2, scheme, splits=1 + (name == "band"))
+    candidate = subject.assert_right(subject.with_contraction(schedule), [*TRIALS[:2], TRIALS[-1]])
+    assert "in range(first_k, end_k" in candidate.modules["region_0"]
+
+
+def test_skipped_tiles_are_never_read():
+    subject = Subject(lambda a, b: a.tril() @ b, randn(96, 96).half(), randn(96, 40).half())
+    poisoned = torch.cat([randn(64, 40), torch.full((32, 40), torch.nan)]).half()
+    (result,) = subject.run(subject.with_contraction(ProductSchedule(32, 32, 32, 2, 2)), subject.inputs[0], poisoned)
+    assert result.isnan().any(1).tolist() == [False] * 64 + [True] * 32 and result.device == torch.device(DEVICE)
+
+
+def test_a_mask_from_data_skips_nothing():
+    subject = Subject(lambda a, b, keep: (a * keep) @ b, randn(64, 64), randn(64, 64), randn(64, 64) > 0)
+    assert "first_k" not in subject.assert_right().modules["region_0"]
