@@ -186,7 +186,7 @@ def test_ordinary_values_do_not_take_the_slow_path():
     a[5], a[6, 3], b[:, 7] = 0, 1e-12, 0
     subject = Subject(torch.matmul, a, b)
     candidate = subject.with_contraction(SPLIT)
-    poisoned = candidate.modules["region_0"].replace("result = exact", 'result = exact * float("nan")')
+    poisoned = candidate.modules["region_0"].replace("exact + subtotal", 'exact * float("nan")')
     assert poisoned != candidate.modules["region_0"]
     (got,) = subject.run(type(candidate)(name="poisoned", source=candidate.source, modules={"region_0": poisoned}))
     assert got.isfinite().all()

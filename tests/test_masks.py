@@ -1,5 +1,7 @@
 """Tiles that a mask makes zero are skipped."""
 
+import re
+
 import pytest
 import torch
 from kernels import DEVICE, Subject
@@ -34,7 +36,7 @@ def test_masked_tiles_are_skipped(name, scheme):
     subject = Subject(MASKED[name], randn(2, 100, 100).to(dtype), randn(2, 100, 100).to(dtype))
     schedule = ProductSchedule(32, 32, 16 if scheme == "split" else 32, 2, 2, scheme, splits=1 + (name == "band"))
     candidate = subject.assert_right(subject.with_contraction(schedule), [*TRIALS[:2], TRIALS[-1]])
-    assert "in range(first_k, end_k" in candidate.modules["region_0"]
+    assert re.search(r"first_k\w* = tl.maximum", candidate.modules["region_0"])
 
 
 def test_skipped_tiles_are_never_read():

@@ -60,13 +60,13 @@ class Scripted:
 
     def submit(self, candidate, graph):
         future = Future()
-        future.set_result([Resources("kernel", 255, 4096 if "spills" in candidate.source else 0, 0)])
+        future.set_result([Resources("kernel", 255, 4096 if "spills" in candidate.source else 0, 0, False)])
         return future
 
     def timing(self, candidate):
         return Timing(plain=float(candidate.source.split()[0]) if candidate.name == "kernel" else 10.0)
 
-    def try_out(self, scope, candidate):
+    def try_out(self, scope, candidate, bar):
         if len(self.tried) == self.interrupt_after:
             raise KeyboardInterrupt
         self.tried.append(candidate.source)

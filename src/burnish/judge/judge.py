@@ -79,7 +79,7 @@ class Judge:
     def try_out(
         self, scope: Scope | None, contender: Contender, seconds: float = TRIAL_SECONDS, bar: float = math.inf
     ) -> Verdict:
-        """A quick timing and, if it beats `bar`, a check on the example: enough to rank candidates, not to accept one."""
+        """A quick timing and, if it beats `bar`, a check on the example: enough to rank, not to accept."""
         return self._verdict(Court.try_out, scope, contender, bar, seconds=seconds)
 
     def check(self, scope: Scope | None, contender: Contender, patience: float = math.inf) -> Verdict:

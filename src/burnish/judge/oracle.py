@@ -19,7 +19,7 @@ _PROMOTED = {
     torch.complex64: torch.complex128,
 }
 _CHOICES = ("topk", "sort", "argsort", "argmax", "argmin", "max.dim", "min.dim", "kthvalue", "median.dim")
-_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "linear", "einsum")
+_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "linear", "einsum", "mul")
 
 Watcher = Callable[[Node, torch.Tensor], None]
 """Sees the scores that each discrete choice is made on."""
@@ -72,7 +72,7 @@ def is_maskable(node: Node) -> bool:
     """Whether it is a sum of products, of which a kernel may skip those that have a factor of zero."""
     if node.op == "scaled_dot_product_attention":
         return not node.is_random and bool(node.named["is_causal"] or node.named["attn_mask"])
-    return node.op in _PRODUCTS
+    return node.op in _PRODUCTS and (node.op != "mul" or len(node.reads) == 2)
 
 
 def _masked_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
@@ -82,7 +82,8 @@ def _masked_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         return _masked_attention(**named)
     if node.op == "einsum":
         return _masked(lambda *factors: torch.einsum(args[0], *factors), args[1])
-    product = _masked(lambda *factors: call(node, factors, {}), args[:2])
+    dtype = torch.result_type(*args[:2])  # a mask may be boolean
+    product = _masked(lambda *factors: call(node, factors, {}), [factor.to(dtype) for factor in args[:2]])
     return product if named.get("bias") is None else product + named["bias"]
 
 

@@ -156,7 +156,11 @@ class Emitter(Builder):
             case Position():
                 tile = self.index(expr.index)
                 fits = tile.wide == (expr.dtype == torch.int64)
-                return tile if fits else self.define(f"{{}}.to({maths.triton_type(expr.dtype)})", tile, hint="position")
+                return (
+                    tile
+                    if fits
+                    else self.define(f"tl.cast({{}}, {maths.triton_type(expr.dtype)})", tile, hint="position")
+                )
             case Op(args=(Load() as load,)) if expr.name == ROUNDINGS.get(load.tensor.meta.dtype):
                 return self.value(load)
             case Op(name="div", args=(dividend, Const(value=divisor))) if 1e-30 < abs(divisor) < 1e30:
@@ -164,7 +168,8 @@ class Emitter(Builder):
             case Op(name="estimated"):
                 return self.tile(expr.args[1])
             case Op(name="cast"):
-                return self.define(f"{{}}.to({maths.triton_type(expr.dtype)})", self.tile(expr.args[0]), hint="cast")
+                tile, dtype = self.tile(expr.args[0]), maths.triton_type(expr.dtype)
+                return self.define(f"{{}}.to({dtype})" if tile.dims else f"tl.cast({{}}, {dtype})", tile, hint="cast")
             case Op():
                 values = expr.args[1:] if expr.name == "where" else expr.args
                 bare = expr.name in maths.TAKES_LITERALS and not all(isinstance(arg, Const) for arg in values)

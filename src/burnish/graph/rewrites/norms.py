@@ -28,9 +28,10 @@ def factor_low_rank_norm(editor: Editor, node: Node) -> Ref | None:
     if dims[0] % 2 == 0:
         w, b, a = map(editor.transposed, (w, a, b))
     add, wide, out = editor.add, editor.wide, editor.meta(node)
-    a, b = wide(a), wide(b)
-    again = add("mul.Tensor", add("matmul.default", b, add("linear.default", a, a)), scale)
-    terms = add("mul.Tensor", b, add("add.Tensor", again, add("mul.Tensor", add("linear.default", wide(w), a), 2)))
+    b, shared = wide(b), wide(a)
+    again = add("mul.Tensor", add("matmul.default", b, add("linear.default", shared, shared)), scale)
+    cross = add("linear.default", wide(w), wide(a))  # a cast of its own, which the product's kernel absorbs
+    terms = add("mul.Tensor", b, add("add.Tensor", again, add("mul.Tensor", cross, 2)))
     own = add("pow.Tensor_Scalar", add("linalg_vector_norm.default", w, 2, [1], dtype=editor.meta(b).dtype), 2)
     squares = add(
         "clamp.default", add("add.Tensor", own, add("mul.Tensor", add("sum.dim_IntList", terms, [1]), scale)), 0
