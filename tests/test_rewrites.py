@@ -372,7 +372,7 @@ def test_an_adapted_layer_reads_its_weight_once(tokens):
     inputs = randn(*tokens, 120), randn(4, 120) / 50, randn(130, 4) / 50, torch.rand(130)
     subject = subject_of(With(adapted, nn.Linear(120, 130, bias=False)), *inputs, dtype=torch.float32)
     graph = rewritten(subject, "factor_low_rank_norm", "merge_siblings")
-    assert len(products(graph)) == 4
+    assert len(products(graph)) == 5
     assert calls(graph).count("cat") == 1
 
 

@@ -231,7 +231,8 @@ class ProductGroup(Group):
         self.cuts: dict[Axis, tuple[Axis, Axis]] = {}  # which run, and where in it
         axes, stage = (product.batch, *(edge.axis for edge in tiling.edges)), product.stage
         self.total: Expr = Tensor("total", Meta.dense(tuple(axis.extent for axis in axes), FLOAT))[indices_of(axes)]
-        self.unscaled, self.floor = self.total, None
+        self.unscaled: Expr = self.total
+        self.floor: Expr | None = None
         if estimate := product.estimate:
             self.unscaled = self.total * rewrite(estimate.unscale, tiling.mapping)
             self.floor = rewrite(estimate.floor, tiling.mapping) if estimate.is_floored else None

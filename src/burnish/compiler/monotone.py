@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from burnish.compiler.ir.expr import ROUNDINGS, Const, Expr, Op, Reduce, const, find, op, rewrite, walk
+from burnish.compiler.ir.expr import ROUNDINGS, Const, Expr, Op, Reduce, const, find, op, rewriter, walk
 
 _INCREASING = (
     "add",
@@ -20,12 +20,10 @@ _INCREASING = (
 
 def extrema_first(source: Expr, results: Sequence[Expr]) -> Iterator[tuple[Reduce, Expr]]:
     """A reduction and its cheaper form, if the results see `source` only through it."""
-    for reduce in find(Reduce, *results)[:1]:
-        others = (
-            rewrite(result, {}, lambda node, own=reduce: const(0, own.dtype) if node is own else node)
-            for result in results
-        )
-        if reduce.kind in ("max", "min") and source not in set(walk(others)):
+    reduce = next(iter(find(Reduce, *results)), None)
+    if reduce is not None and reduce.kind in ("max", "min"):
+        without = rewriter({}, lambda node: const(0, node.dtype) if node is reduce else node)
+        if source not in set(walk(map(without, results))):
             yield reduce, _taken_first(reduce, reduce.state[0], source)
 
 

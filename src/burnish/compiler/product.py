@@ -131,7 +131,8 @@ def as_product(stage: Stage) -> Product | None:
     tf32 = all(isinstance(factor, Op) and factor.name == "to_tf32" for factor in factors)
     at = tuple(axis.index.substituted(mapping) for axis in stage.axes)
     estimate = Estimate(*(rewrite(part, mapping) for part in rest)) if rest else None
-    return Product(stage, *flat.values(), k, *values, dtype, tf32, at, tuple(pixels), estimate)  # type: ignore[arg-type]
+    (batch, m, n), (left_value, right_value) = flat.values(), values
+    return Product(stage, batch, m, n, k, left_value, right_value, dtype, tf32, at, tuple(pixels), estimate)
 
 
 def _cuts(axis: Axis, left: Expr, right: Expr) -> Iterator[tuple[Axis, Axis, list[frozenset[Axis]]]]:

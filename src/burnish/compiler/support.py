@@ -12,7 +12,8 @@ Ranges = Mapping[Axis, tuple[Index, Index]]
 """The first and the last value of some axes."""
 Interval = tuple[Expr, Expr]
 
-ALWAYS, NEVER = const(True, torch.bool), const(False, torch.bool)
+ALWAYS: Expr = const(True, torch.bool)
+NEVER: Expr = const(False, torch.bool)
 _KEEP_ZERO = ("cast", "neg", "abs", "to_tf32", *ROUNDINGS.values())
 
 

@@ -46,6 +46,11 @@ class Layout:
     steps: tuple[Node | Region, ...]
 
     @property
+    def calls(self) -> list[Node]:
+        """Those that no region holds."""
+        return [step for step in self.steps if isinstance(step, Node)]
+
+    @property
     def regions(self) -> list[Region]:
         return [step for step in self.steps if isinstance(step, Region)]
 

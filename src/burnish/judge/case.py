@@ -16,6 +16,7 @@ from burnish.judge.draws import Trial
 from burnish.judge.verdict import Verdict
 from burnish.problem.problem import Domain
 from burnish.problem.tensors import Meta
+from burnish.runtime import binding
 from burnish.torch_private import is_out_of_memory
 
 Call = Callable[[list[torch.Tensor]], Sequence[Any]]
@@ -24,6 +25,8 @@ Runner = Callable[[Mapping[str, torch.Tensor]], Call]
 
 POOLED_DRAWS = 16
 """The most that are drawn when one cannot decide."""
+MAX_KEPT_BYTES = 2**27
+"""A draw up to this size is kept for the next candidate."""
 
 
 class Wrong(Exception):
@@ -69,7 +72,7 @@ class Case:
         self.domains = domains.infer(graph, self.tensors | dict(zip(self.input_names, inputs)), overrides)
         self.limits = domains.index_limits(graph) if graph else {}
         self.cramped = False  # whether the oracle should spare the device's memory from the start
-        self._example: Draw | None = None
+        self._kept: dict[tuple[str, int], Draw] = {}
 
     def check(
         self, runner: Runner, trials: Sequence[Trial], reordered: bool = False, patience: float = math.inf
@@ -125,15 +128,16 @@ class Case:
         return [past[0] for past in history.values()], draw.basis
 
     def _draw(self, trial: Trial, count: int) -> Draw:
-        if trial.shape is None and self._example:
-            return self._example
+        if (trial.name, count) in self._kept:
+            return self._kept[trial.name, count]
         seed = 1000 * draws.TRIALS.index(trial) + count
         torch.manual_seed(seed)
         draw = Draw(trial, seed, self._weights(trial), self._inputs(trial))
         draw.reference = self._run(self.reference, draw)
         self._consult_oracle(draw)
-        if trial.shape is None:
-            self._example = draw
+        tensors = binding.tensors_in([draw.tensors, draw.inputs, draw.reference, draw.exact])
+        if trial.shape is None or (count == 1 and sum(t.numel() * t.element_size() for t in tensors) <= MAX_KEPT_BYTES):
+            self._kept[trial.name, count] = draw
         return draw
 
     def _weights(self, trial: Trial) -> dict[str, torch.Tensor]:

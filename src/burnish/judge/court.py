@@ -24,7 +24,7 @@ from burnish.judge.verdict import Timing, Verdict
 from burnish.judge.zygote import clock_stopped
 from burnish.problem import fp8
 from burnish.problem.candidate import Candidate
-from burnish.problem.problem import Problem, blamed_on, files_read
+from burnish.problem.problem import Instance, Problem, blamed_on, files_read
 from burnish.runtime import binding
 from burnish.runtime.module import Kernels, interface_of
 
@@ -61,8 +61,11 @@ class Court:
         if self.device != "cpu":
             torch.cuda.set_device(self.device)
             torch.cuda.synchronize()  # starting CUDA is slow, and disturbs nobody
-        with self.alone(), files_read() as files:
-            self.instance = instance = problem.load()
+        with files_read() as files, contextlib.ExitStack() as stack:
+            with self.alone():
+                self.instance = instance = problem.load()
+            self._start_libraries(instance)
+            stack.enter_context(self.alone())
             own = {key: tensor.detach() for key, tensor in binding.named_tensors(instance.model).items()}
             buffers = [key for key, _ in instance.model.named_buffers()]
             with blamed_on(f"{problem.name}: the model's forward pass", instance.file):
@@ -123,6 +126,12 @@ class Court:
                 self.holding = False
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
+
+    def _start_libraries(self, instance: Instance) -> None:
+        """Loading cuBLAS and cuDNN takes seconds, and disturbs nobody."""
+        if self.device != "cpu":
+            ones = torch.ones(1, 8, 8, 8, device=self.device)
+            torch.conv2d(ones @ ones, ones) if any(p.dim() > 2 for p in instance.model.parameters()) else ones @ ones
 
     def _synchronize(self) -> None:
         if self.device != "cpu":

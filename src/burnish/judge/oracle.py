@@ -120,12 +120,15 @@ def _masked_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tenso
 
 @contextlib.contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
+    """cuDNN does not search meanwhile: trying its fp64 algorithms would take longer than using the slowest."""
+    before = torch.get_default_dtype(), torch.backends.cudnn.benchmark
     torch.set_default_dtype(dtype)
+    torch.backends.cudnn.benchmark = False
     try:
         yield
     finally:
-        torch.set_default_dtype(before)
+        torch.set_default_dtype(before[0])
+        torch.backends.cudnn.benchmark = before[1]
 
 
 @dataclass

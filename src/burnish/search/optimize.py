@@ -130,7 +130,7 @@ def _verified_plan(planner: Planner, patience: float) -> tuple[Candidate | None,
     while groups:
         keys = groups.pop()
         candidate = planner.plan(kept + keys)
-        verdict = planner.judge.check(None, candidate, patience)
+        verdict = planner.verdict(candidate, patience)
         if verdict.accepted:
             kept, best = kept + keys, (candidate, verdict)
         elif len(keys) > 1 and verdict.outcome != "timed out":

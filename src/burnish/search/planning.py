@@ -1,6 +1,7 @@
 """From a captured graph to the best plan for it: rewrites first, then kernels region by region."""
 
 import collections
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from burnish.compiler.compile import Coverage, RegionCompiler
 from burnish.errors import BurnishError, describe
 from burnish.graph import rewrites, source
 from burnish.graph.floor import contraction_seconds, work_of
-from burnish.graph.graph import Graph, Node
+from burnish.graph.graph import Graph
 from burnish.graph.regions import Layout, Region, cut
 from burnish.judge.court import Scope, Survey
 from burnish.judge.judge import Judge
@@ -40,6 +41,7 @@ class Planner:
     chosen: dict[str, Candidate] = field(default_factory=dict)  # by the digest of a region's graph
     reports: dict[str, RegionResult] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # on whole plans
     exhausted: bool = False
     layout: Layout = field(init=False)
 
@@ -67,19 +69,26 @@ class Planner:
 
     def plan(self, keys: list[str] | None = None) -> Candidate:
         """With only the regions in `keys` replaced, if that is given."""
-        chosen = self.chosen if keys is None else {key: self.chosen[key] for key in keys}
+        return self._plan(self.chosen if keys is None else {key: self.chosen[key] for key in keys})
+
+    def verdict(self, plan: Candidate, patience: float = math.inf) -> Verdict:
+        if plan.digest not in self.verdicts:
+            self.verdicts[plan.digest] = self.judge.check(None, plan, patience)
+        return self.verdicts[plan.digest]
+
+    def _plan(self, chosen: dict[str, Candidate]) -> Candidate:
         return source.plan(self.layout, chosen, "generated kernels" if chosen else "PyTorch calls", self.used)
 
     @property
     def left_to_pytorch(self) -> list[str]:
-        plain = (step for step in self.layout.steps if isinstance(step, Node) and step.outputs and not step.is_view)
+        plain = (node for node in self.layout.calls if node.outputs and not node.is_view)
         return sorted({node.op for node in plain}) if self.workshop.generates else []
 
     def _rewrite(self) -> None:
         """Keep each rewrite that is accurate and worth it. They are checked together, and one by one if that fails."""
         original, notes = self.graph, list(self.notes)
         self._rewrite_each(checked=False)
-        if self.used and not (verdict := self._verdict(self.graph, self.used)).accepted:
+        if self.used and not (verdict := self._rewritten_verdict(self.graph, self.used)).accepted:
             self.graph, tried, self.used, self.notes = original, self.used, (), notes
             if len(tried) == 1:
                 self.notes.append(f"The rewrite {tried[0]} was left out: {verdict.reason}.")
@@ -89,7 +98,7 @@ class Planner:
         for name, rule in rewrites.REWRITES.items():
             try:
                 if name not in without and (changed := rewrites.apply(self.graph, rule)) and self._pays(name, changed):
-                    if checked and not (verdict := self._verdict(changed, (*self.used, name))).accepted:
+                    if checked and not (verdict := self._rewritten_verdict(changed, (*self.used, name))).accepted:
                         self.notes.append(f"The rewrite {name} was left out: {verdict.reason}.")
                     else:
                         self.graph, self.used = self.judge.observe(changed), (*self.used, name)
@@ -98,9 +107,9 @@ class Planner:
             except Exception as error:
                 self.notes.append(f"The rewrite {name} was left out: {describe(error)}.")
 
-    def _verdict(self, graph: Graph, used: tuple[str, ...]) -> Verdict:
+    def _rewritten_verdict(self, graph: Graph, used: tuple[str, ...]) -> Verdict:
         self.progress(f"checking the rewrite {used[-1]}")
-        return self.judge.check(None, source.as_pytorch(graph, rewrites=used))
+        return self.verdict(source.as_pytorch(graph, rewrites=used))
 
     def _pays(self, name: str, changed: Graph) -> bool:
         """Fused kernels gain by smaller contractions, whatever PyTorch's calls make of them. Other gains are raced."""
@@ -115,7 +124,7 @@ class Planner:
                 return False  # it converts its own input, and no other is there to gain
             ceilings = workshop.ceilings(self.judge)
             before, after = (
-                contraction_seconds(cut(g, lambda _: False).steps, g, ceilings) for g in (self.graph, changed)
+                contraction_seconds(cut(g, lambda _: False).calls, g, ceilings) for g in (self.graph, changed)
             )
             if after < 0.9 * before:
                 return True
@@ -142,6 +151,8 @@ class Planner:
             context = digest(workshop.identity, key, self.survey.tf32)
             scope, note = Scope(self.graph, region), self._noting(self.reports[key])
             tuners[key] = Tuner(scope, proposer, self.judge, workshop.builders, workshop.store, context, note)
+            if len(self.layout.regions) == 1:
+                tuners[key].whole = lambda candidate, key=key: self.verdict(self._plan({key: candidate}))
             tuners[key].start(proposer.first())
         gaps = {}
         for key, tuner in tuners.items():

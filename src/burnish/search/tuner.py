@@ -56,6 +56,7 @@ class Tuner:
     store: Store
     context: str  # what the store keeps this region's verdicts under
     on_trial: Callable[[Trial], None]
+    whole: Callable[[Candidate], Verdict] | None = None  # a check within the model, where that can stand for its own
     tried: dict[str, tuple[Candidate, Verdict]] = field(default_factory=dict)
     building: dict[str, Future[Built]] = field(default_factory=dict)
     exhausted: bool = False
@@ -141,7 +142,9 @@ class Tuner:
 
     def _passes(self, candidate: Candidate) -> bool:
         context = f"{self.context}, thorough"
-        if (verdict := self.store.verdict(context, candidate)) is None:
+        if self.whole:
+            verdict = self.whole(candidate)
+        elif (verdict := self.store.verdict(context, candidate)) is None:  # type: ignore[assignment]
             self._save(context, candidate, verdict := self.judge.check(self.scope, candidate))
         if not verdict.accepted:
             self._record(candidate, verdict)

@@ -108,7 +108,8 @@ def packings(geometry: Geometry, tf32: bool) -> list[Packing | None]:
 def _likeliest(geometry: Geometry, precision: Precision) -> list[Packing]:
     options = itertools.product(*map(_options, geometry.spans))
     costs = {}
-    for packing in (Packing(*zip(*chosen), precision) for chosen in options):  # type: ignore[call-overload]
+    for chosen in options:
+        packing = Packing(tuple(block for block, _ in chosen), tuple(fold for _, fold in chosen), precision)
         packed = geometry.packed(packing)
         if packed.phases <= max(MAX_PHASES, geometry.phases):
             costs[packing] = packed.microseconds(precision == "exact")
@@ -125,6 +126,6 @@ def _options(span: Span) -> list[tuple[int, Fold]]:
         joined = replace(span, block=block)
         if block == 1 or joined.cells >= 4:
             found.append((block, "none"))
-            found += [(block, "cell")] * (joined.gap == 1 and 1 < joined.advance < joined.taps)  # type: ignore[list-item]
-            found += [(block, "window")] * (joined.taps > 1)  # type: ignore[list-item]
+            found += [(block, "cell")] * (joined.gap == 1 and 1 < joined.advance < joined.taps)
+            found += [(block, "window")] * (joined.taps > 1)
     return found

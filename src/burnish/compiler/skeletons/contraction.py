@@ -59,7 +59,7 @@ def lower(
         return [main.emit(stored, deferred, None)], stages
     failed = Tensor(names.fresh("failed"), Meta.dense((main.count,), torch.int8))
     plain = replace(
-        schedule, persistent=False, lanes=False, tma_store=False, warps=max(schedule.warps, 8 * (schedule.m > 64))
+        schedule, persistent=0, lanes=False, tma_store=False, warps=max(schedule.warps, 8 * (schedule.m > 64))
     )
     repair = _Contraction(group, operands, plain, card, names.fresh(f"{name}{REPAIR}"), main.loop.part)
     return [main.emit(stored, deferred, failed), repair.emit_repair(stored, deferred, failed)], stages
@@ -91,7 +91,7 @@ class _Contraction:
         self.count = math.prod(
             a.extent for a in (*self.sides[0], *self.sides[1], self.sweep, self.loop.part, product.batch)
         )
-        self.kernel.programs = min(self.count, card.processors) if schedule.persistent else self.count
+        self.kernel.programs = min(self.count, card.processors * schedule.persistent or self.count)
 
     def parts(self, reduce: Reduce) -> tuple[int, Index]:
         """How many tiles share a reduction, and which of them this is."""

@@ -82,7 +82,7 @@ class Space:
     def _shared_bytes(self, s: ProductSchedule) -> int:
         kept = s.m * power_of_two(self.k) * self.itemsize * (s.sweep > 1 and not s.registers)
         buffers = s.stages if self.card.has_tma else s.stages - 1
-        return buffers * self._stage_bytes(s) + kept + s.m * s.n * 2 * (s.persistent and s.tma_store)
+        return buffers * self._stage_bytes(s) + kept + s.m * s.n * 2 * bool(s.persistent and s.tma_store)
 
     def _registers(self, s: ProductSchedule) -> int:
         tiles = (3 - (s.sweep > 1) if s.scheme == "split" else 2 if self.plain_fp32 else 1) + 2 * s.lanes
@@ -159,7 +159,7 @@ class Space:
                 base = ProductSchedule(m, n, min(k, max(power_of_two(self.k), 16)), warps, stages, scheme, swap=swap)  # type: ignore[arg-type]
                 programs, columns = self._programs(base), math.ceil(self._extents(base)[1] / n)
                 yield base
-                yield replace(base, persistent=True, tma_store=self.card.has_tma)
+                yield replace(base, persistent=1, tma_store=self.card.has_tma)
                 yield from (replace(base, splits=waves * processors // programs) for waves in (1, 2))
                 sweep = math.ceil(columns / math.ceil(8 * processors * columns / programs))
                 for lanes, registers in itertools.product((False, True), repeat=2):
@@ -181,7 +181,7 @@ class Space:
             replace(s, k=s.k * 2, stages=max(s.stages // 2, 2)),
             replace(s, k=s.k // 2, stages=min(s.stages * 2, 7)),
             replace(s, tma_store=not s.tma_store),
-            replace(s, persistent=not s.persistent),
+            replace(s, persistent=1 - s.persistent),
             replace(s, lanes=not s.lanes),
             replace(s, registers=not s.registers),
             replace(s, warps=12 - s.warps if s.m > 64 else 0),  # two warp groups need 64 rows each

@@ -41,7 +41,7 @@ class ProductSchedule:
     sweep: int = 1  # how many tiles along N, or patches, one program takes while it keeps the other factor
     lanes: bool = False  # see `Running`
     registers: bool = False  # whether a sweep keeps the left factor in registers
-    persistent: bool = False
+    persistent: int = 0  # how many programs on each multiprocessor loop over all the tiles
     tma_store: bool = False
     apart: bool = False  # whether leading phases get tiles of their own, which skip the taps that they do not use
 

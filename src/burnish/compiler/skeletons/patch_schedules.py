@@ -89,11 +89,19 @@ class Space:
     def _shared_bytes(self, s: ProductSchedule) -> int:
         weights, pixels = (size * s.k * self.itemsize for size in self._sizes(s))
         if s.sweep > 1:  # the epilogue's own buffer cannot reuse the others
-            return self._steps(s) * (weights + s.stages * pixels) + 8192
-        return s.stages * (weights + pixels) + s.m * s.n * 2 * s.persistent
+            return self._steps(s) * (weights + s.stages * pixels) + s.m * s.n
+        return s.stages * (weights + pixels) + s.m * s.n * 2 * bool(s.persistent)
 
     def _registers(self, s: ProductSchedule) -> int:
-        return s.m * s.n // (32 * s.warps) * (5 + (s.sweep > 1 or s.persistent)) // 4 + 40 + 20 * (s.sweep > 1)
+        return s.m * s.n // (32 * s.warps) * (5 + (s.sweep > 1 or s.persistent > 0)) // 4 + 40 + 20 * (s.sweep > 1)
+
+    def _fit(self, s: ProductSchedule) -> int:
+        """Programs on one multiprocessor."""
+        by_registers = 65536 // (32 * s.warps * self._registers(s))
+        return min(self.card.shared_bytes // (self._shared_bytes(s) + 1024), by_registers)
+
+    def _persistent(self, s: ProductSchedule) -> ProductSchedule:
+        return replace(s, persistent=max(self._fit(replace(s, persistent=1)), 1))
 
     def is_legal(self, s: ProductSchedule) -> bool:
         windows, (weights, pixels), channels = self.windows, self._sizes(s), self._channels(s)
@@ -128,8 +136,7 @@ class Space:
         kinds, patches = self._counts(s)
         programs = kinds * math.ceil(patches / s.sweep)
         rounds = math.ceil(programs / card.processors)
-        fit = min(card.shared_bytes // (self._shared_bytes(s) + 1024), 65536 // (32 * s.warps * self._registers(s)))
-        together = 1 if s.persistent else max(min(fit, rounds), 1)
+        together = max(min(self._fit(s), rounds), 1)
         skipped = sum(block < period for block, period in zip(phase_box, windows.periods)) * self.can_fail * s.apart
         steps, row = self._steps(s) * 0.75**skipped, s.k * self.itemsize
         products = steps * row * s.m * (s.n + 20) / 4096 * (1 if s.m >= 64 else 2)
@@ -145,7 +152,7 @@ class Space:
         epilogue = s.m * s.n * (6 + 1.5 * self.work + 12 * unfused + across) / 100 + 300
         hidden = (together * s.warps / 4) ** 0.7 / (s.warps / 4) ** 0.4
         serial = (
-            max(products, copies) * (1.1 if s.swap else 1) + epilogue * 1.5 + (500 if s.persistent else 2500 / s.sweep)
+            max(products, copies) * (1.1 if s.swap else 1) + epilogue * 1.5 + (500 if s.persistent else 3500 / s.sweep)
         )
         crowded = 1.3 if self._registers(s) > 230 and self.work > 2 else 1
         return (
@@ -158,18 +165,18 @@ class Space:
         for (m, n, warps), k, swap, apart in itertools.product(_TILES, sorted(depths), (False, True), (False, True)):
             for stages in (2, 3, 4):
                 base = ProductSchedule(m, n, k, warps, stages, swap=swap, apart=apart)
-                yield from (base, replace(base, persistent=True), replace(base, sweep=SWEEP))
+                yield from (base, self._persistent(base), replace(base, sweep=SWEEP))
 
     @functools.cached_property
     def seeds(self) -> list[ProductSchedule]:
         """The best depth of pipeline for each of the likeliest forms."""
         best: dict[ProductSchedule, ProductSchedule] = {}
         for schedule in sorted(filter(self.is_legal, self._candidates()), key=self.cycles):
-            best.setdefault(replace(schedule, stages=0, k=0), schedule)
+            best.setdefault(replace(schedule, stages=0, k=0, persistent=schedule.persistent > 0), schedule)
         kinds = collections.Counter[object]()  # the model is rough, so each further seed of a kind counts as slower
 
         def handicapped(s: ProductSchedule) -> float:
-            kinds.update(own := [("swap", s.swap), ("loop", s.sweep, s.persistent), ("size", s.m * s.n // s.warps)])
+            kinds.update(own := [("swap", s.swap), ("loop", s.sweep, s.persistent > 0), ("size", s.m * s.n // s.warps)])
             return self.cycles(s) * 1.04 ** sum(kinds[kind] for kind in own)
 
         return sorted(best.values(), key=handicapped)[:SEEDS]
@@ -182,8 +189,9 @@ class Space:
             replace(s, k=s.k * 2, stages=max(s.stages // 2, 2)),
             replace(s, k=s.k // 2, stages=min(s.stages * 2, 7) if s.sweep == 1 else s.stages),
             replace(s, apart=not s.apart),
-            replace(s, sweep=SWEEP if s.sweep == 1 else 1, persistent=False),
-            replace(s, persistent=not s.persistent),
+            replace(s, sweep=SWEEP if s.sweep == 1 else 1, persistent=0),
+            replace(s, persistent=0) if s.persistent else self._persistent(s),
+            replace(s, persistent=s.persistent + bool(s.persistent)),
             replace(s, warps=12 - s.warps) if s.warps >= 4 else s,
         ]
         return [schedule for schedule in near if schedule != s and self.is_legal(schedule)]

@@ -23,7 +23,7 @@ def unfolded(
         order = ", ".join(str(held.index(strip)) for strip in wanted)
         total = e.define(
             f"{{}}.permute({order})",
-            e.define(_reshape(len(held)), total, *map(sizes.get, held), name="apart"),
+            e.define(_reshape(len(held)), total, *(sizes[strip] for strip in held), name="apart"),
             name="woven",
         )
     runs = {edge: group.demands(edge)[1] for edge in tiling.edges}
@@ -64,7 +64,7 @@ def _bind(
         mask = e.define("{} < {}", position, axis.extent, name=f"{axis.name}_mask")
         if phases.block > period:
             mask = e.define("{} & ({} < {})", mask, phase, period, name=f"{axis.name}_mask")
-        e.bindings[axis] = Binding(position, mask, *size)
+        e.bindings[axis] = Binding(position, mask, size[0] if size else None)
         return
     if period != run and cells.tiles > 1:
         start = (

@@ -30,7 +30,7 @@ def factor_low_rank_norm(editor: Editor, node: Node) -> Ref | None:
     add, wide, out = editor.add, editor.wide, editor.meta(node)
     b, shared = wide(b), wide(a)
     again = add("mul.Tensor", add("matmul.default", b, add("linear.default", shared, shared)), scale)
-    cross = add("linear.default", wide(w), wide(a))  # a cast of its own, which the product's kernel absorbs
+    cross = editor.transposed(add("linear.default", wide(a), wide(w)))  # casts of its own, for its kernel to absorb
     terms = add("mul.Tensor", b, add("add.Tensor", again, add("mul.Tensor", cross, 2)))
     own = add("pow.Tensor_Scalar", add("linalg_vector_norm.default", w, 2, [1], dtype=editor.meta(b).dtype), 2)
     squares = add(

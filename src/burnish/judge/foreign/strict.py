@@ -196,8 +196,8 @@ class StrictCase(Case):
             return [], ""
 
     def _draw(self, trial: Trial, count: int) -> Draw:
-        if trial.shape is None and self._example:
-            return self._example
+        if (trial.name, 1) in self._kept:
+            return self._kept[trial.name, 1]
         if trial.exact and (self.graph is None or oracle.steering_choices(self.graph)):
             raise Unfit  # ties would steer the two apart
         torch.manual_seed(self.seeds())
@@ -212,7 +212,7 @@ class StrictCase(Case):
         if trial.exact and not _is_exact(draw):
             raise Unfit
         if trial.shape is None and not self.cramped:
-            self._example = draw
+            self._kept[trial.name, 1] = draw
         return draw
 
 
