@@ -4,12 +4,11 @@ import dataclasses
 
 import torch
 
-from burnish.compiler.compile import Choice, Coverage, RegionCompiler
+from burnish.compiler.compile import Choice, RegionCompiler, regions_of
 from burnish.device.cards import TARGETS, card_of
 from burnish.graph import source
 from burnish.graph.capture import capture
 from burnish.graph.execute import bind, observed
-from burnish.graph.regions import cut
 from burnish.judge import draws, runners
 from burnish.judge.case import Case
 from burnish.problem.problem import Instance, Settings
@@ -34,7 +33,7 @@ class Subject:
         self.graph = observed(
             graph, {name: draws.duplicate(t) for name, t in bind(graph, self.tensors, self.inputs).items()}
         )
-        self.layout = cut(self.graph, Coverage(self.graph))
+        self.layout = regions_of(self.graph)
         self.compilers = {
             r.graph.digest: RegionCompiler(r.graph, card, (False, tf32)) for r in self.layout.regions if r.reads
         }
@@ -67,6 +66,11 @@ class Subject:
             menus = compiler.compile(start).menus
             changes = {key: pick(key, menu) for key, menu in menus.items() if "×" not in key}
             chosen[digest] = compiler.compile(start.changed(changes)).candidate
+        return source.plan(self.layout, chosen, "test")
+
+    def first(self):
+        """The likeliest candidate for every region."""
+        chosen = {key: compiler.compile(next(compiler.starts())).candidate for key, compiler in self.compilers.items()}
         return source.plan(self.layout, chosen, "test")
 
     def with_contraction(self, schedule):

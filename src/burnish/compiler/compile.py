@@ -15,9 +15,10 @@ from burnish.compiler.product import as_product
 from burnish.compiler.scheduling import Menu, Schedule, Scheduler
 from burnish.compiler.windows import sliding_axes
 from burnish.device.cards import Card
+from burnish.graph import layouts
 from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Graph, Names, Node, rename
-from burnish.graph.regions import Region, cut
+from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate, digest
 
 
@@ -43,6 +44,11 @@ class Coverage:
         return self.answers[key]
 
 
+def regions_of(graph: Graph) -> Layout:
+    coverage = Coverage(graph)
+    return cut(layouts.for_readers(cut(graph, coverage)), coverage)
+
+
 @dataclass(frozen=True)
 class Form:
     """A way to lower a region."""
@@ -51,6 +57,7 @@ class Form:
     packing: Packing | None = None
     recomputes: bool = False  # whether a cheap contraction runs twice, first for its statistics, and is never stored
     slides: bool = True  # whether windows get their own skeleton, or share kernels with reductions instead
+    streams: bool = False  # whether chains of contractions share a kernel
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,9 @@ class RegionCompiler:
         stages = [stage for step in self._lower(forms[0])[1] if isinstance(step, Program) for stage in step.stages]
         if any(map(sliding_axes, stages)) and not any(map(as_product, stages)):
             forms.append(Form(slides=False))
+        if not convolves and any("stream" in key for key in self.compile(Choice(Form(streams=True))).menus):
+            attends = any(node.op == "scaled_dot_product_attention" for node in self.graph.nodes)
+            forms = [Form(streams=True), *forms * (not attends)]  # the library's never stores its scores either
         yield from map(Choice, forms)
         others = [node for node in self.graph.nodes if not node.is_view and node.op not in CONTRACTIONS]
         if others and any(node.op in CONTRACTIONS for node in self.graph.nodes):
@@ -120,7 +130,9 @@ class RegionCompiler:
 
     def compile(self, choice: Choice) -> Compiled:
         prepared, steps, names = self._lower(choice.form)
-        scheduler = Scheduler(self.card, dict(choice.schedules), Names(names.taken), choice.form.slides)
+        scheduler = Scheduler(
+            self.card, dict(choice.schedules), Names(names.taken), choice.form.slides, choice.form.streams
+        )
         preparing: list[HostStep] = list(prepared)
         running: list[HostStep] = []
         for step in steps:

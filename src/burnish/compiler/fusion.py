@@ -145,7 +145,7 @@ def _spread(axes: Sequence[Axis], flat: Axis) -> Mapped:
     return dict(zip(axes, unflatten(flat.index, [axis.extent for axis in axes])))
 
 
-def _reduced_axes(stage: Stage, mapping: Mapped) -> frozenset[Axis] | None:
+def reduced_axes(stage: Stage, mapping: Mapped) -> frozenset[Axis] | None:
     """The group's axes that a stage's reduction runs over, if it takes each of them whole."""
     assert isinstance(stage.reduction, Reduce)
     over = mapping[stage.reduction.over[0]].axes
@@ -196,7 +196,7 @@ class RowsGroup(Group):
             others = (mapping[axis].axes for axis in stage.axes if axis is not stage.reduction.axis)
             fits = along in self.columns.values() and all(axes <= {self.row} for axes in others)
         elif isinstance(stage.reduction, Reduce):
-            over = _reduced_axes(stage, mapping)
+            over = reduced_axes(stage, mapping)
             fits = over is not None and self.row not in over and stage.target.meta.numel == self.row.extent
         else:
             fits = True
@@ -293,7 +293,7 @@ class ProductGroup(Group):
                 group = group.substituted(change)
                 group.cuts = {**group.cuts, run.axis: cut}
                 mapping = {key: index.substituted(change) for key, index in mapping.items()}
-        over = _reduced_axes(stage, mapping)
+        over = reduced_axes(stage, mapping)
         return (group, mapping) if over and self.product.batch not in over else None
 
     def _beside(self, stage: Stage) -> None:

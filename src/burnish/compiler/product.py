@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
 from burnish.compiler.ir.expr import FLOAT, ROUNDINGS, Expr, Load, Op, Position, Reduce, Stage, const, rewrite, walk
-from burnish.compiler.ir.index import Axis, Digit, Index, unflatten
+from burnish.compiler.ir.index import Axis, Digit, Index, flatten, unflatten
 
 MIN_DEPTH = 10
 """Shorter sums are unrolled."""
@@ -58,6 +58,8 @@ class Product:
     at: tuple[Index, ...]  # the stage's own indices
     pixels: tuple[Pixels, ...]  # before any swap
     estimate: Estimate | None
+    rows: int  # the length of the innermost axis in M, before any swap
+    positions: Mapping[Axis, Index]  # batch, M and N, in the stage's axes
 
     def swapped(self) -> "Product":
         return replace(self, m=self.n, n=self.m, left=self.right, right=self.left)
@@ -125,14 +127,22 @@ def as_product(stage: Stage) -> Product | None:
         mapping.update(zip(axes, unflatten(flat[role].index, [axis.extent for axis in axes])))
     mapping |= {axis: index.substituted(mapping) for axis, index in apart.items()}
     factors = tuple(rewrite(factor, mapping) for factor in factors)
-    (left_dtype, left_value), (right_dtype, right_value) = map(_precision, factors)
+    (left_dtype, left_value), (right_dtype, right_value) = map(precision_of, factors)
     dtype = left_dtype if left_dtype == right_dtype else FLOAT
     values = (left_value, right_value) if left_dtype == right_dtype else factors
     tf32 = all(isinstance(factor, Op) and factor.name == "to_tf32" for factor in factors)
     at = tuple(axis.index.substituted(mapping) for axis in stage.axes)
     estimate = Estimate(*(rewrite(part, mapping) for part in rest)) if rest else None
     (batch, m, n), (left_value, right_value) = flat.values(), values
-    return Product(stage, batch, m, n, k, left_value, right_value, dtype, tf32, at, tuple(pixels), estimate)
+    whole = {part: axis.index // scale % part.extent for axis, index in apart.items() for part, scale in index.terms}
+    positions = {
+        flat[role]: flatten([whole.get(axis, axis.index) for axis in axes], [axis.extent for axis in axes])
+        for role, axes in roles.items()
+    }
+    rows = roles["m"][-1].extent
+    return Product(
+        stage, batch, m, n, k, left_value, right_value, dtype, tf32, at, tuple(pixels), estimate, rows, positions
+    )
 
 
 def _cuts(axis: Axis, left: Expr, right: Expr) -> Iterator[tuple[Axis, Axis, list[frozenset[Axis]]]]:
@@ -155,7 +165,7 @@ def _in_groups(axis: Axis, left: Expr, right: Expr) -> tuple[Axis, Axis] | None:
     return next(((o, i) for o, i, (_, b) in cuts if i not in b and o.extent * i.extent == axis.extent), None)
 
 
-def _precision(factor: Expr) -> tuple[torch.dtype, Expr]:
+def precision_of(factor: Expr) -> tuple[torch.dtype, Expr]:
     """The dtype that a factor is known to fit, and the factor without the rounding that says so."""
     if isinstance(factor, Op) and factor.name == "to_tf32":
         return FLOAT, factor.args[0]

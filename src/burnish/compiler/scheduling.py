@@ -1,7 +1,8 @@
 """From a program to its kernels: group by group, each with the schedule that was asked for or else the likeliest."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from burnish.compiler.emit.tiles import Kernel
@@ -15,19 +16,23 @@ from burnish.compiler.skeletons import (
     patch_schedules,
     rows,
     rows_schedules,
+    stream,
+    stream_schedules,
     window,
     window_schedules,
 )
 from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.compiler.skeletons.operands import Operand, Packer
 from burnish.compiler.skeletons.rows import RowsSchedule
+from burnish.compiler.skeletons.stream import Passes, StreamSchedule
 from burnish.compiler.skeletons.window import WindowSchedule
+from burnish.compiler.streams import stream_of
 from burnish.compiler.tiling import Tiling
 from burnish.compiler.windows import WindowGroup
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
 
-Schedule = RowsSchedule | ProductSchedule | WindowSchedule
+Schedule = RowsSchedule | ProductSchedule | WindowSchedule | StreamSchedule
 Lowered = tuple[list[Kernel], list[Stage]]
 """A group's kernels, and the stages that are left."""
 
@@ -45,10 +50,15 @@ class Menu:
         return any(option in self.seeds for option in (schedule, *rows_schedules.neighbours(schedule)))
 
 
+def _touched(stage: Stage) -> list[Tensor]:
+    return [*(load.tensor for load in stage.loads), *[stage.target] * bool(stage.at)]
+
+
 class Scheduler:
-    def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names, slides: bool) -> None:
-        """Without `slides`, windows are left to the rows skeleton."""
-        self.card, self.wanted, self.names, self.slides = card, wanted, names, slides
+    def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names, slides: bool, streams: bool) -> None:
+        """Without `slides`, windows are left to the rows skeleton. Without `streams`, each contraction stands alone."""
+        self.card, self.wanted, self.names, self.slides, self.chains = card, wanted, names, slides, streams
+        self.streams: dict[Stage, tuple[Passes, StreamSchedule]] = {}
         self.menus: dict[str, Menu] = {}
         self.products: dict[Stage, tuple[Product, Tiling, ProductSchedule, list[Operand]]] = {}
 
@@ -57,8 +67,9 @@ class Scheduler:
         frozen, kept = set(program.frozen), set(program.outputs)
         stages: list[Stage] = []
         ordered = contractions_last(program.stages)
+        ordered = self._plan_streams(ordered, kept, frozen) if self.chains else ordered
         for place, stage in enumerate(ordered):
-            if product := as_product(stage):
+            if stage not in self.streams and (product := as_product(stage)):
                 for packing in self._plan(product, ordered[place + 1 :], kept, frozen):
                     if program.frozen and all(load.tensor in frozen for load in packing.loads):
                         frozen.add(packing.target)
@@ -68,6 +79,40 @@ class Scheduler:
         each_call = [stage for stage in stages if stage.target not in frozen]
         kept.update(load.tensor for stage in each_call for load in stage.loads if load.tensor in frozen)
         return self._drain(once, kept, tuned=False), self._drain(each_call, kept, tuned=True)
+
+    def _plan_streams(self, stages: list[Stage], kept: set[Tensor], frozen: set[Tensor]) -> list[Stage]:
+        """From the last contraction back. Returns the stages without those that only streams work out."""
+        read = set(kept)
+        for stage in stages[::-1]:
+            if stage.target not in read and not stage.at:
+                stages = [other for other in stages if other is not stage]
+            elif stage.target not in frozen and (passes := self._plan_stream(stage, stages, kept | frozen)):
+                kept.update(load.tensor for load in passes.group.loads)
+                later = remaining(passes.group, stages[stages.index(stage) :])
+                read = kept | {tensor for other in later if other not in self.streams for tensor in _touched(other)}
+            else:
+                read.update(_touched(stage))
+        return stages
+
+    def _plan_stream(self, root: Stage, stages: Sequence[Stage], kept: set[Tensor]) -> Passes | None:
+        taken = {member.stage for passes, _ in self.streams.values() for member in passes.group.members.values()}
+        free = [stage for stage in stages if stage not in taken]
+        group, alone = (stream_of(root, free, kept, epilogue) for epilogue in (True, False))
+        if group is None:
+            return None
+        needed = kept | {load.tensor for stage in remaining(group, free) for load in stage.loads}
+        passes = functools.cache(lambda whole: Passes(group, needed, whole))
+        seeds = stream_schedules.schedules(passes, as_product(root).dtype.itemsize, self.card)  # type: ignore[union-attr]
+        key = f"{root.target.name} (stream)"
+        schedule = self.wanted.get(key) or seeds[0]
+        assert isinstance(schedule, StreamSchedule)
+        self.menus[key] = Menu(schedule, seeds, stream_schedules.neighbours(schedule))
+        chosen = passes(schedule.whole)
+        if schedule.parts > 1 and chosen.shareable is not group.column:  # what follows must wait for the merging
+            chosen = Passes(alone, {root.target}, schedule.whole) if alone else chosen
+            schedule = schedule if alone else replace(schedule, parts=1)
+        self.streams[root] = chosen, schedule
+        return chosen
 
     def _plan(self, product: Product, later: Sequence[Stage], kept: set[Tensor], frozen: set[Tensor]) -> list[Stage]:
         """Choose a contraction's schedule, and return the stages that pack its factors."""
@@ -103,7 +148,10 @@ class Scheduler:
         while stages:
             head, *later = stages
             name = self.names.fresh(f"{head.target.name}_kernel")
-            if head in self.products:
+            if head in self.streams:
+                kernel, merging = stream.lower(*self.streams[head], self.card, name, self.names)
+                made, stages = [kernel], merging + remaining(self.streams[head][0].group, later)
+            elif head in self.products:
                 made, stages = self._contraction(head, later, kept, name)
             elif tuned and self.slides and (group := WindowGroup.of(head, later, window_schedules.MAX_WINDOWS)):
                 made, stages = self._window(group, later, kept, name)

@@ -1,11 +1,12 @@
 """Where values are known to be zero, or of no account, from their indices alone. Kernels skip such tiles."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from burnish.compiler.ir.expr import ROUNDINGS, Const, Expr, Op, Position, cast, const, op, position, walk
+from burnish.compiler.ir.expr import ROUNDINGS, Const, Expr, Op, Position, Reduce, cast, const, op, position, walk
 from burnish.compiler.ir.index import Axis, Digit, Index, constant
 
 Ranges = Mapping[Axis, tuple[Index, Index]]
@@ -26,9 +27,31 @@ def nonzero_only_where(value: Expr) -> Expr:
         return ALWAYS
     if value.name == "where":
         return _chosen(value.args[0], *map(nonzero_only_where, value.args[1:]))
+    if value.name in ("exp", "exp_of_difference"):
+        return _above_minus_infinity_only_where(value.args[0])
     if value.name == "mul" or value.name in _KEEP_ZERO:
         return functools.reduce(Expr.__and__, map(nonzero_only_where, value.args))
     return ALWAYS
+
+
+def _above_minus_infinity_only_where(value: Expr) -> Expr:
+    if isinstance(value, Const):
+        return const(value.value != -math.inf, torch.bool)
+    if not isinstance(value, Op):
+        return ALWAYS
+    tests, last = map(_above_minus_infinity_only_where, value.args), value.args[-1]
+    if value.name == "where":
+        return _chosen(value.args[0], *list(tests)[1:])
+    if value.name == "add":
+        return functools.reduce(Expr.__and__, tests)
+    scaled = value.name in ("mul", "div") and isinstance(last, Const) and last.value > 0
+    return next(tests) if scaled or value.name in ("sub", *ROUNDINGS.values()) else ALWAYS
+
+
+def counts_only_where(reduce: Reduce) -> Expr:
+    """Elsewhere, an element leaves the reduction as it is."""
+    test = {"sum": nonzero_only_where, "max": _above_minus_infinity_only_where}.get(reduce.kind)
+    return test(reduce.state[0]) if test else ALWAYS
 
 
 def matters_only_where(part: Expr, roots: Sequence[Expr]) -> Expr:

@@ -113,15 +113,15 @@ def _overwrites_operands(ttgir: str) -> bool:
     """Whether a loop goes round while a dot may still be reading registers that the next step fills. The results are
     then wrong only now and then, so no trial is sure to show it."""
     fresh: set[str] = set()  # values made in the innermost loop
-    pending = False
+    pending = waits = False
     for line in map(str.strip, ttgir.splitlines()):
         if " scf.for " in f" {line}":
-            fresh = set()
+            fresh, pending, waits = set(), False, False
         elif dot := re.search(r"warp_group_dot (%\w+),.*isAsync = true} : tensor<", line):
             pending |= dot[1] in fresh
-        elif "warp_group_dot_wait" in line and "pendings = 0" in line:
-            pending = False
-        elif line.startswith("scf.yield") and pending:
+        elif "warp_group_dot_wait" in line:
+            waits |= "pendings = 0" in line
+        elif line.startswith("scf.yield") and pending and not waits:
             return True
         fresh.add(line.partition(" ")[0])
     return False

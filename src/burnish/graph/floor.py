@@ -12,7 +12,7 @@ from burnish.graph.graph import Graph, Node, Ref, names_in
 
 CONTRACTIONS = frozenset(
     """linear matmul mm bmm mv dot addmm addmv baddbmm einsum cdist convolution conv1d conv2d conv3d
-    conv_transpose1d conv_transpose2d conv_transpose3d""".split()
+    conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention""".split()
 )
 _GATHERS = ("embedding", "index", "index_select", "gather")
 
@@ -55,9 +55,10 @@ def contraction_seconds(nodes: Iterable[Node], graph: Graph, ceilings: Ceilings)
 
 
 def flops_of(graph: Graph, node: Node) -> int:
-    counted = node.op in CONTRACTIONS or node.op == "scaled_dot_product_attention"
-    if not counted or not all(name in graph.metas for name in (*node.reads, *node.outputs)):
+    if node.op not in CONTRACTIONS or not all(name in graph.metas for name in (*node.reads, *node.outputs)):
         return 0
+    if node.op == "cdist":
+        return 2 * graph.metas[node.outputs[0]].numel * graph.metas[node.reads[0]].shape[-1]
     with FlopCounterMode(display=False) as counter, contextlib.suppress(RuntimeError):
         call(node, *on_meta(graph, node))
     return counter.get_total_flops()

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from burnish.graph.floor import CONTRACTIONS
+from burnish.graph.floor import CONTRACTIONS, flops_of
 from burnish.graph.graph import Graph, Names, Node, Ref, names_in
 
 MAX_NODES = 96
 """Compile time grows faster than a kernel does, so long chains are cut."""
+MAX_THIN, MAX_CHAIN = 256, 8
 _NO_EPILOGUE = frozenset(
     """cat pad constant_pad_nd upsample_nearest1d upsample_nearest2d upsample_nearest3d group_norm instance_norm
     _native_batch_norm_legit""".split()
@@ -59,7 +60,9 @@ def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     prepared = _constant_nodes(graph)
     frozen = {*graph.weights, *(name for node in prepared for name in node.outputs)}
     done = set(map(id, prepared))
-    groups = _group([node for node in graph.nodes if id(node) not in done], compilable, _prologues(graph))
+    groups = _group(
+        [node for node in graph.nodes if id(node) not in done], compilable, _prologues(graph), _thin(graph, frozen)
+    )
     readers = graph.readers()
     steps: list[Node | Region] = []
     for fused, nodes in groups:
@@ -134,8 +137,21 @@ def _prologues(graph: Graph) -> set[int]:
     return found
 
 
-def _group(nodes: list[Node], compilable: Callable[[Node], bool], prologues: set[int]) -> list[tuple[bool, list[Node]]]:
-    """Each contraction takes the work that follows from it. Other work waits, and joins whatever first reads it."""
+def _thin(graph: Graph, frozen: set[str]) -> set[int]:
+    """Products with a short sum, or few results for each row. One program can take rows through a chain of them."""
+    found = set()
+    for node in graph.nodes:
+        if node.op in CONTRACTIONS and not node.op.startswith("conv") and (terms := flops_of(graph, node) // 2):
+            sizes = [graph.metas[name].numel for name in (*node.outputs, *node.reads) if name not in frozen]
+            found.update([id(node)] * (terms <= MAX_THIN * max(sizes) and node.op != "scaled_dot_product_attention"))
+    return found
+
+
+def _group(
+    nodes: list[Node], compilable: Callable[[Node], bool], prologues: set[int], thin: set[int]
+) -> list[tuple[bool, list[Node]]]:
+    """Each contraction takes the work that follows from it, and thin ones take each other. Other work waits, and joins
+    whatever first reads it."""
     groups: list[tuple[bool, list[Node]]] = []
     home: dict[str, int] = {}  # the group of each placed value
     waiting: dict[str, Node] = {}
@@ -183,7 +199,12 @@ def _group(nodes: list[Node], compilable: Callable[[Node], bool], prologues: set
         before = pending(list(node.reads))
         latest = max((home.get(name, -1) for member in (*before, node) for name in member.reads), default=-1)
         joinable = latest > last_write and groups[latest][0] and len(groups[latest][1]) < MAX_NODES
-        if node.op in CONTRACTIONS or (len(before) >= MAX_NODES and not node.is_view):
+        last = len(groups) - 1  # a sibling need not read the group that it joins
+        chained = latest if joinable else last if last > last_write and groups[last][0] else None
+        chain = [] if chained is None else [m for m in (*groups[chained][1], node) if m.op in CONTRACTIONS]
+        if chained is not None and id(node) in thin and 1 < len(chain) <= MAX_CHAIN and thin.issuperset(map(id, chain)):
+            place([*before, node], chained)
+        elif node.op in CONTRACTIONS or (len(before) >= MAX_NODES and not node.is_view):
             start([*before, node], True)
         elif joinable and not node.is_view and id(node) not in prologues:
             place([*before, node], latest)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from burnish.compiler.compile import Coverage, RegionCompiler
+from burnish.compiler.compile import RegionCompiler, regions_of
 from burnish.errors import BurnishError, describe
 from burnish.graph import rewrites, source
 from burnish.graph.floor import contraction_seconds, work_of
@@ -51,7 +51,7 @@ class Planner:
                 "No kernels were generated: that needs Triton, and NVIDIA compute capability 8.0 or more."
             )
         self._rewrite()
-        self.layout = cut(self.graph, Coverage(self.graph) if self.workshop.generates else lambda node: False)
+        self.layout = regions_of(self.graph) if self.workshop.generates else cut(self.graph, lambda node: False)
         repeats = collections.Counter(region.graph.digest for region in self.layout.regions)
         proposers: dict[str, tuple[Region, ScheduleProposer]] = {}
         for key, region in {r.graph.digest: r for r in reversed(self.layout.regions) if r.reads}.items():

@@ -87,12 +87,18 @@ class ScheduleProposer:
         return tuple(schedule for _, schedule in compiled.choice.schedules if not isinstance(schedule, RowsSchedule))
 
     def _gains(self, leader: Compiled, times: Mapping[str, float]) -> dict[str, Schedule]:
-        """For each of the leader's rows kernels, the schedule that did best when it alone was varied."""
+        """For each of the leader's rows kernels, the schedule that did best when it alone was varied. Where it has
+        several larger kernels, the same goes for those."""
+        several = len(self._contractions(leader)) > 1
         best: dict[str, tuple[float, Schedule]] = {}
         for digest, (parent, key) in self.variations.items():
             before, after = times.get(parent.candidate.digest, float("inf")), times.get(digest)
             chosen = self.made[digest].menus[key].chosen
-            fits = key in leader.menus and isinstance(chosen, RowsSchedule) and parent.choice.form == leader.choice.form
+            fits = (
+                key in leader.menus
+                and (several or isinstance(chosen, RowsSchedule))
+                and parent.choice.form == leader.choice.form
+            )
             if fits and after is not None and after < min(before, best.get(key, (before,))[0]):
                 best[key] = after, chosen
         return {key: schedule for key, (_, schedule) in best.items()}

@@ -1,8 +1,9 @@
 """Evaluating expressions of the index IR on tiles, once a skeleton has said where each axis runs."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,6 +53,26 @@ class Emitter(Builder):
 
     def bind(self, axis: Axis, position: Tile) -> None:
         self.bindings[axis] = Binding(position)
+
+    def bind_digits(self, number: Tile, axes: Sequence[Axis], inner: int = 1) -> None:
+        """Bind the axes to the digits of `number // inner`, the fastest first."""
+        for axis in axes:
+            if axis.extent > 1:
+                form, operands = ("{} // {} % {}", (inner, axis.extent)) if inner > 1 else ("{} % {}", (axis.extent,))
+                self.bind(axis, self.define(form, number, *operands, name=axis.name))
+                inner *= axis.extent
+
+    @contextlib.contextmanager
+    def each_tile(self, count: int, options: str = "") -> Iterator[Tile]:
+        """The number of this program's tile; or, if there are fewer programs than tiles, a loop over its share."""
+        first = self.define("tl.program_id(0)", name="tile")
+        if self.kernel.programs == count:
+            yield first
+            return
+        with self.block(
+            f"tl.range({{}}, {{}}, {{}}{options})", first, count, self.kernel.programs, variable="tile"
+        ) as tile:
+            yield tile
 
     def bind_block(self, axis: Axis, dim: int, size: Tile, start: Tile | None, masked: bool) -> None:
         """Run `axis` from `start`. With none, the block is the whole axis."""

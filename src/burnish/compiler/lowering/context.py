@@ -26,6 +26,8 @@ Rule = Callable[..., Any]
 It returns `NotImplemented` to have the operator decomposed after all."""
 
 RULES: dict[str, Rule] = {}
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+"""Our own, in PyTorch's operators."""
 
 
 class Unsupported(Exception):
@@ -154,7 +156,8 @@ class Lowering(TorchDispatchMode):
                 self._private.update(map(id, pytree.tree_leaves(result)))
                 return result
         with self:
-            result = torch_private.decompose(func, args, kwargs)
+            own = DECOMPOSITIONS.get(family)
+            result = own(*args, **kwargs) if own else torch_private.decompose(func, args, kwargs)
         if result is NotImplemented:
             raise Unsupported(name)
         return result

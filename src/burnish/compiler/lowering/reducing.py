@@ -114,20 +114,23 @@ def _softmax_parts(lowering: Lowering, along: Along) -> list[Tensor]:
     return along.reduce(lowering, "softmax", lambda value, _: (cast(value, FLOAT), const(1, FLOAT)))
 
 
-def _normalised(logarithm: bool, lowering: Lowering, out: Meta, x: Tensor, dim: int, _: bool) -> Tensor:
+def _normalised(kind: str, lowering: Lowering, out: Meta, x: Tensor, dim: int, _: Any) -> Tensor:
     parts = _softmax_parts(lowering, Along(x, dim))
 
     def value(at: At) -> Expr:
         peak, total = (broadcast(part, at, FLOAT) for part in parts)
-        if logarithm:
+        if kind == "log":
             return x[at] - peak - op("log", total)
-        return op("exp_of_difference", x[at], softmax_shift(peak)) * (const(1, FLOAT) / total)
+        scale = const(1, FLOAT) / total
+        scale = op("where", op("eq", total, 0), 0.0, scale) if kind == "safe" else scale  # a row that is all masked
+        return op("exp_of_difference", x[at], softmax_shift(peak)) * scale
 
     return lowering.define(out, value)
 
 
-rule("_softmax")(functools.partial(_normalised, False))
-rule("_log_softmax")(functools.partial(_normalised, True))
+rule("_softmax")(functools.partial(_normalised, "plain"))
+rule("_safe_softmax")(functools.partial(_normalised, "safe"))
+rule("_log_softmax")(functools.partial(_normalised, "log"))
 
 
 @rule("logsumexp")

@@ -1,6 +1,5 @@
 """The contraction skeleton: prologue → dots → epilogue, where the epilogue may reduce along either side of the tile."""
 
-import contextlib
 import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -106,11 +105,7 @@ class _Contraction:
     def emit(self, stored: Sequence[Member], deferred: Deferred, failed: Tensor | None) -> Kernel:
         """Each tile says in `failed` whether its results cannot be trusted."""
         e = self.emitter
-        with contextlib.ExitStack() as stack:
-            tile = e.define("tl.program_id(0)", name="tile")
-            if self.schedule.persistent:
-                loop = "tl.range({}, {}, {}, flatten=True)"
-                tile = stack.enter_context(e.block(loop, tile, self.count, self.kernel.programs, variable="tile"))
+        with e.each_tile(self.count, ", flatten=True") as tile:
             failures = self._tile(tile, stored, deferred)
             if failed and failures:
                 flag = e.collapse(failures, failures.dims, "max", torch.int32)
@@ -181,7 +176,7 @@ class _Contraction:
     def _locate(self, tile: Tile) -> None:
         e, sides = self.emitter, self.sides
         rows, columns = (math.prod(axis.extent for axis in side) for side in sides)
-        self._decode(tile, rows * columns, (self.sweep, self.loop.part, self.product.batch))
+        e.bind_digits(tile, (self.sweep, self.loop.part, self.product.batch), rows * columns)
         if self.count > rows * columns:
             tile = e.define("{} % {}", tile, rows * columns, name="tile")
         # As many rows of tiles run together as can keep their left factor in the L2 cache.
@@ -190,15 +185,7 @@ class _Contraction:
             sides = sides[::-1] if self.schedule.swap else sides
         elif together < rows and columns > 1:
             tile = e.define("grouped_tile({}, {}, {}, {})", tile, rows, columns, together, name="tile")
-        self._decode(tile, 1, [axis for side in sides for axis in reversed(side)])
-
-    def _decode(self, number: Tile, inner: int, axes: Sequence[Axis]) -> None:
-        """Bind the axes to the digits of `number // inner`, the fastest first."""
-        for axis in axes:
-            if axis.extent > 1:
-                form, operands = ("{} // {} % {}", (inner, axis.extent)) if inner > 1 else ("{} % {}", (axis.extent,))
-                self.emitter.bind(axis, self.emitter.define(form, number, *operands, name=axis.name))
-                inner *= axis.extent
+        e.bind_digits(tile, [axis for side in sides for axis in reversed(side)])
 
     def _side(self, strip: Strip) -> int:
         return int(strip in self.tiling.sides[1])
@@ -250,7 +237,7 @@ class _Contraction:
         first = e.define("{} * {}", e.index(self.sweep.index), self.schedule.sweep, name="first_patch")
         end = e.define("tl.minimum({} + {}, {})", first, self.schedule.sweep, count, name="end_patch")
         with e.block("range({}, {})", first, end, variable="patch") as number:
-            self._decode(number, 1, [strip.tile for strip in reversed(self.patches)])
+            e.bind_digits(number, [strip.tile for strip in reversed(self.patches)])
             self._bind_tile()
             self._gather(failures, self._results(stored, deferred, deferred.reductions))
         return failures and e.current(failures)

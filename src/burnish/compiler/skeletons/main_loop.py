@@ -109,7 +109,7 @@ class MainLoop:
         if self.tiling.mapping or self.schedule.sweep > 1:
             return first, end
         test = support.nonzero_only_where(product.left * product.right) & self.needed
-        if live := live_steps(e, test, product.k, self.schedule.k, self.tiling.strips, product.batch):
+        if live := live_steps(e, test, product.k, self.schedule.k, self.tiling.strips, [product.batch]):
             first = e.define("tl.maximum({}, {} * {})", first, live[0], self.schedule.k, name="first_k")
             end = e.define("tl.minimum({}, {} * {})", end, live[1], self.schedule.k, name="end_k")
         return first, end
@@ -184,7 +184,7 @@ class MainLoop:
         firsts: dict[Axis, Tile] = {}
         counts: dict[Axis, Tile | int] = {axis: axis.extent for axis in (*tiling.taps, each) if axis.extent > 1}
         for tap in tiling.taps:
-            if live := live_steps(e, used, tap, 1, tiling.strips, self.product.batch):
+            if live := live_steps(e, used, tap, 1, tiling.strips, [self.product.batch]):
                 firsts[tap] = live[0]
                 counts[tap] = e.define("tl.maximum({} - {}, 0)", live[1], live[0], name=f"{tap.name}_count")
         with e.block(f"range({' * '.join(['{}'] * len(counts))})", *counts.values(), variable="step") as step:

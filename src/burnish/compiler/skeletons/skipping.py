@@ -18,14 +18,14 @@ MAX_STEPS = 4096
 
 
 def live_steps(
-    emitter: Emitter, test: Expr, along: Axis, size: int, strips: Sequence[Strip], fixed: Axis
+    emitter: Emitter, test: Expr, along: Axis, size: int, strips: Sequence[Strip], fixed: Sequence[Axis]
 ) -> tuple[Tile, Tile] | None:
     """The first step of `size` along an axis at which the test may hold within this tile, and the one after the last.
 
-    None if the indices rule out no step. `fixed` is the one axis whose position the program knows exactly.
+    None if the indices rule out no step. The program has one position along each of the `fixed` axes.
     """
     step = Axis("step", math.ceil(along.extent / size))
-    ranges = {axis: (constant(0), constant(axis.extent - 1)) for axis in test.axes - {fixed}}
+    ranges = {axis: (constant(0), constant(axis.extent - 1)) for axis in test.axes - set(fixed)}
     ranges |= {strip.axis: (strip.first, strip.first + (strip.block - 1)) for strip in strips}
     ranges[along] = step.index * size, step.index * size + (size - 1)
     live = support.possibly(test, ranges)

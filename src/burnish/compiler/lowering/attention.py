@@ -1,0 +1,37 @@
+"""Library attention, in operators that the compiler takes."""
+
+import math
+
+import torch
+
+from burnish.compiler.lowering.context import DECOMPOSITIONS, Unsupported
+
+MAX_HEAD = 256
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """PyTorch's own decomposition takes the products in fp32."""
+    if dropout_p or max(query.shape[-1], value.shape[-1]) > MAX_HEAD:
+        raise Unsupported("attention with dropout, or with very wide heads")
+    if enable_gqa:
+        key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+        scores = scores.masked_fill(rows[:, None] < columns, -math.inf)
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    return torch.ops.aten._safe_softmax(scores, -1) @ value
+
+
+DECOMPOSITIONS["scaled_dot_product_attention"] = _attention

@@ -1,0 +1,205 @@
+"""The stream skeleton: a block of rows goes through a chain of dots, norms and softmaxes without leaving the chip."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from burnish.compiler import support
+from burnish.compiler.emit.builder import literal
+from burnish.compiler.emit.tiles import Kernel
+from burnish.compiler.inlining import unrolled
+from burnish.compiler.ir.expr import Expr, Reduce, Stage, Tensor, find, indices_of, op, rewrite
+from burnish.compiler.ir.index import Axis
+from burnish.compiler.ir.reductions import softmax_shift
+from burnish.compiler.online import in_one_pass, peak_of, so_far
+from burnish.compiler.skeletons.dots import DotEmitter
+from burnish.compiler.skeletons.partials import Running
+from burnish.compiler.skeletons.skipping import live_steps
+from burnish.compiler.streams import StreamGroup
+from burnish.compiler.tiling import Strip
+from burnish.device.cards import Card
+from burnish.graph.graph import Names
+from burnish.problem.tensors import Meta
+
+
+@dataclass(frozen=True)
+class StreamSchedule:
+    rows: int
+    step: int  # along a streamed axis
+    warps: int
+    stages: int
+    whole: int = 128  # the longest axis that is held whole though it could be streamed
+    parts: int = 1  # how many programs share the streamed axis
+    persistent: int = 0  # how many programs on each multiprocessor loop over all the rows, keeping narrow weights
+    tma: bool = True
+
+
+class Passes:
+    """A group's values, with the axes that are streamed and the reductions along them in the order that they end."""
+
+    def __init__(self, group: StreamGroup, needed: Container[Tensor], whole: int) -> None:
+        self.group = group
+        stored = [member for tensor, member in group.members.items() if tensor in needed]
+        reductions = find(Reduce, *(member.value for member in stored))
+        self.axes = list(dict.fromkeys([group.column, *(reduce.over[0] for reduce in reductions)]))
+        self.dots = [(r.over[0], other) for r in reductions for other in r.axes.intersection(self.axes)]
+        self.streamed: list[Axis] = []
+        for axis in sorted(self.axes, key=lambda axis: -axis.extent):
+            if axis.extent > whole and not any(axis in pair and set(pair) & set(self.streamed) for pair in self.dots):
+                self.streamed.append(axis)
+        values = in_one_pass([member.value for member in stored], group.row, self.streamed)
+        self.stored = [replace(member, value=value) for member, value in zip(stored, values)]
+        depths: dict[Reduce, int] = {}
+
+        def depth(reduce: Reduce) -> int:
+            if reduce not in depths:
+                peak = [depth(peak)] if (peak := peak_of(reduce)) else []
+                depths[reduce] = max([0, *peak, *(depth(inner) + 1 for inner in self._along_streams(reduce.state))])
+            return depths[reduce]
+
+        for reduce in self._along_streams(values):
+            depth(reduce)
+        keys = dict.fromkeys(sorted(((level, r.over[0]) for r, level in depths.items()), key=lambda key: key[0]))
+        self.loops = [[r for r, level in depths.items() if (level, r.over[0]) == key] for key in keys]
+
+    def _along_streams(self, roots: Sequence[Expr]) -> list[Reduce]:
+        return [reduce.parts[0] for reduce in find(Reduce, *roots) if reduce.over[0] in self.streamed]
+
+    @property
+    def shareable(self) -> Axis | None:
+        """The streamed axis, if programs can each take a part of it and be merged."""
+        if self.group.column in self.streamed:
+            return None if any(loop[0].over[0] is self.group.column for loop in self.loops) else self.group.column
+        simple = len(self.loops) == 1 and all(reduce.kind in ("sum", "max", "min") for reduce in self.loops[0])
+        root = next(iter(self.group.members.values())).value
+        return self.loops[0][0].over[0] if simple and find(Reduce, root)[-1].over[0] in self.streamed else None
+
+
+def lower(passes: Passes, schedule: StreamSchedule, card: Card, name: str, names: Names) -> tuple[Kernel, list[Stage]]:
+    """The kernel, and the stages that merge its parts."""
+    stream = _Stream(passes, schedule, card, name)
+    with stream.each_tile():
+        for loop in passes.loops:
+            stream.reduce(loop)
+        if stream.part.extent > 1 and passes.shareable is not passes.group.column:
+            return stream.kernel, stream.store_parts(names)
+        stream.store()
+    return stream.kernel, []
+
+
+class _Stream:
+    def __init__(self, passes: Passes, schedule: StreamSchedule, card: Card, name: str) -> None:
+        self.passes, self.group, self.schedule = passes, passes.group, schedule
+        self.rows = Strip(self.group.row, schedule.rows, schedule.rows)
+        shared = passes.shareable if schedule.parts > 1 else None
+        self.share = math.ceil(shared.extent / schedule.parts / schedule.step) * schedule.step if shared else 0
+        self.part = Axis("part", math.ceil(shared.extent / self.share) if shared else 1)
+        self.tiles = (self.rows.tile, self.part, *self.group.fixed[::-1])
+        self.count = math.prod(axis.extent for axis in self.tiles)
+        results = ", ".join(member.stage.target.name for member in passes.stored)
+        summary = f"Computes {results} through {len(passes.dots)} dots, storing nothing between them."
+        self.kernel = Kernel(name, summary, min(self.count, card.processors * schedule.persistent or self.count))
+        self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
+        copies = schedule.tma and card.has_tma and schedule.rows >= 64
+        self.emitter = DotEmitter(self.kernel, self.group.row, frozenset(passes.axes), copies)
+
+    @contextlib.contextmanager
+    def each_tile(self) -> Iterator[None]:
+        e, row = self.emitter, self.group.row
+        for axis in self.passes.axes:
+            if axis not in self.passes.streamed:
+                e.bind_whole(axis)
+        with e.each_tile(self.count) as tile:
+            e.bind_digits(tile, self.tiles)
+            size = e.constant("BLOCK_M", self.rows.block)
+            e.bind_block(row, 0, size, e.index(self.rows.first), row.extent % self.rows.block != 0)
+            yield
+
+    @contextlib.contextmanager
+    def _along(self, axis: Axis, test: Expr) -> Iterator[None]:
+        """A loop over this program's share of the axis, without the steps where the test cannot hold."""
+        e, step = self.emitter, self.schedule.step
+        first, end = literal(0), literal(axis.extent)
+        if live := live_steps(e, test, axis, step, [self.rows], self.group.fixed):
+            first, end = (e.define("{} * {}", bound, step, name=name) for bound, name in zip(live, ("first", "end")))
+        if axis is self.passes.shareable and self.part.extent > 1:
+            own = e.index(self.part.index * self.share)
+            first = e.define("tl.maximum({}, {})", first, own, name="first")
+            end = e.define("tl.minimum({}, {} + {})", end, own, self.share, name="end")
+        with e.block("range({}, {}, {})", first, end, e.constant("BLOCK_N", step), variable="start") as start:
+            e.bind_step(axis, step, start)
+            yield
+
+    def reduce(self, loop: Sequence[Reduce]) -> None:
+        e = self.emitter
+        running = {reduce: Running(e, reduce) for reduce in loop}
+        peaks = dict.fromkeys(peak for reduce in loop if (peak := peak_of(reduce)) in running)
+        with self._along(loop[0].over[0], functools.reduce(Expr.__or__, map(support.counts_only_where, loop))):
+            shrink: dict[Reduce | None, Expr] = {}
+            latest = {}
+            for peak in peaks:
+                (before,) = running[peak].state()
+                latest[peak] = now = op("maximum", before, peak)
+                e.remember(so_far(peak), e.tile(now))
+                shrink[peak] = op("exp_of_difference", before, softmax_shift(now))
+            updates = {}
+            for reduce in (reduce for reduce in loop if reduce.kind == "sum"):
+                before = running[reduce].state()[0] * shrink.get(peak_of(reduce), 1)
+                updates[reduce] = e.accumulated(reduce, before)
+            for reduce, state in running.items():
+                if reduce not in updates and reduce not in latest:
+                    state.advance()
+            for reduce, tile in (*updates.items(), *((peak, e.tile(now)) for peak, now in latest.items())):
+                e.update(running[reduce].variables, [tile])
+        for reduce, state in running.items():
+            state.finish()
+            if reduce.kind == "max":
+                e.known[-1][so_far(reduce)] = e.tile(reduce)
+
+    def store(self) -> None:
+        e, column = self.emitter, self.group.column
+        wide = [
+            member for member in self.passes.stored if column in member.place.axes and column in self.passes.streamed
+        ]
+        for member in self.passes.stored:
+            if member not in wide:
+                e.store(member.place, member.value)
+        if wide:
+            with self._along(column, support.ALWAYS):
+                for member in wide:
+                    e.store(member.place, member.value)
+
+    def store_parts(self, names: Names) -> list[Stage]:
+        """Each reduction is merged by a stage of its own, and the group's only member is worked out from those."""
+        group, (member,), (loop,) = self.group, self.passes.stored, self.passes.loops
+        name, stages = member.stage.target.name, []
+        parts: dict[Reduce, Tensor] = {}
+        merged: dict[Expr, Expr] = {}
+
+        def axes_of(reduce: Reduce) -> tuple[Axis, ...]:
+            return (*group.fixed, group.row, *[group.column] * (group.column in reduce.axes))
+
+        for reduce in sorted(loop, key=lambda reduce: reduce.kind == "sum"):
+            axes, shape = axes_of(reduce), tuple(axis.extent for axis in axes_of(reduce))
+            parts[reduce] = Tensor(names.fresh(f"{name}_part"), Meta.dense((self.part.extent, *shape), reduce.dtype))
+            value: Expr = parts[reduce][indices_of((self.part, *axes))]
+            self.emitter.store(parts[reduce][indices_of((self.part, *axes))], reduce)
+            if peak := peak_of(reduce):
+                own = parts[peak][indices_of((self.part, *axes_of(peak)))]
+                value *= op("exp_of_difference", own, softmax_shift(merged[peak]))
+            target = Tensor(names.fresh(f"{name}_merged"), Meta.dense(shape, reduce.dtype))
+            stages.append(_stage(target, axes, Reduce(reduce.kind, (self.part,), (value,), 0)))
+            merged[reduce] = target[indices_of(axes)]
+        return [*stages, _finished(member.stage, group, merged, member.value)]
+
+
+def _stage(target: Tensor, axes: Sequence[Axis], value: Reduce) -> Stage:
+    own = {axis: Axis(axis.name, axis.extent) for axis in (*axes, *value.over)}
+    renamed = rewrite(value, {old: new.index for old, new in own.items()})
+    return unrolled(Stage(target, tuple(own[axis] for axis in axes), renamed))
+
+
+def _finished(stage: Stage, group: StreamGroup, merged: dict[Expr, Expr], value: Expr) -> Stage:
+    return replace(stage, value=rewrite(rewrite(value, {}, lambda node: merged.get(node, node)), group.positions))

@@ -1,0 +1,159 @@
+"""Gathering chains of contractions that one program can take a block of rows through, never storing the middle.
+
+The group starts from the chain's last contraction. Its epilogue joins as usual, and the stages that it reads are pulled
+in as nested reductions. Every value is then a tile of the rows by one other axis. Narrow axes are held whole and long
+ones are streamed, so each dot needs one of its two axes to be narrow.
+"""
+
+import functools
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from typing import Self
+
+from burnish.compiler.fusion import Group, Mapped, Member, grown, reduced_axes
+from burnish.compiler.ir.expr import Expr, Load, Op, Reduce, Scan, Stage, Tensor, find, rewrite
+from burnish.compiler.ir.index import Axis
+from burnish.compiler.product import Product, as_product
+
+MAX_NARROW = 512
+"""The longest axis that can be held whole."""
+LONG_ROWS = 128
+"""An axis of this many rows gets tiles of its own, so that a mask can be read off their positions."""
+
+
+class Unfit(Exception):
+    """The value is no tile of the rows by one axis."""
+
+
+def factors_of(reduce: Reduce, row: Axis) -> tuple[Expr, Expr] | None:
+    """If it is a dot: the factor that has the rows, and the one that has the result's other axis."""
+    (term,), (k,) = reduce.state[:1], reduce.over
+    if reduce.kind != "sum" or not isinstance(term, Op) or term.name != "mul":
+        return None
+    left, right = sorted(term.args, key=lambda factor: row not in factor.axes)
+    return (
+        (left, right)
+        if row in left.axes - right.axes and k in left.axes & right.axes and right.axes - left.axes
+        else None
+    )
+
+
+class StreamGroup(Group):
+    def __init__(self, product: Product, rows: int) -> None:
+        """`rows` is the length of the innermost of the axes that make up M."""
+        super().__init__(frozenset())
+        inner = rows if rows >= LONG_ROWS else product.m.extent
+        self.row, outer = Axis("m", inner), Axis("outer", product.m.extent // inner)
+        self.fixed = (product.batch, outer)  # one position in each program
+        self.pool: dict[int, list[Axis]] = {}
+        self.pulled: set[Stage] = set()
+        self.column = self.axis(product.n.extent, frozenset())
+        stage, k = product.stage, self.axis(product.k.extent, self.column.axes)
+        own = {product.m: outer.index * inner + self.row.index, product.n: self.column.index}
+        at = [index.substituted(own) for index in product.at]
+        value = rewrite(stage.value, {**dict(zip(stage.axes, at)), product.k: k.index})
+        self.members = {stage.target: Member(stage, stage.target[at], value)}
+        m, n = product.positions[product.m], product.positions[product.n]
+        self.positions = {**product.positions, outer: m // inner, self.row: m % inner, self.column: n}  # in that stage
+
+    def axis(self, extent: int, taken: frozenset[Axis]) -> Axis:
+        """Reductions of one length share an axis wherever they can, and so share what they reduce."""
+        known = self.pool.setdefault(extent, [])
+        if all(axis in taken for axis in known):
+            known.append(Axis("n" if extent > MAX_NARROW else "d", extent))
+        return next(axis for axis in known if axis not in taken)
+
+    def spare_axis(self, extent: int) -> None:
+        return None
+
+    def is_unfinished(self, member: Member) -> bool:
+        return False
+
+    def fitting(self, stage: Stage, mapping: Mapped) -> "tuple[Self, Mapped] | None":
+        along_columns = isinstance(stage.reduction, Reduce) and reduced_axes(stage, mapping) == {self.column}
+        return (self, mapping) if stage.reduction is None or along_columns else None
+
+    def _beside(self, stage: Stage) -> None:
+        return None
+
+    def pull(self, producers: Mapping[Tensor, Stage]) -> None:
+        """Write in the stages of `producers` that fit. Raises `Unfit` if the members themselves do not."""
+        fixed = {axis for axis in self.fixed if axis.extent > 1}
+
+        @functools.cache
+        def visit(node: Expr, context: Axis) -> tuple[Expr, frozenset[Stage]]:
+            others = node.axes - {self.row, *fixed}
+            if isinstance(node, Load) and (stage := producers.get(node.tensor)) and self.row in node.axes:
+                if len(others) > 1 or node.children or isinstance(stage.reduction, Scan):
+                    return node, frozenset()
+                if as_product(stage) and not (fixed <= node.axes and others):  # programs would repeat each other's work
+                    return node, frozenset()
+                mapping = dict(zip(stage.axes, node.indices))
+                if isinstance(stage.reduction, Reduce):
+                    extent = stage.reduction.extent
+                    axis = context if context.extent == extent and not others else self.axis(extent, others)
+                    mapping[stage.reduction.over[0]] = axis.index
+                try:
+                    value, stages = visit(rewrite(stage.value, mapping), context)
+                except Unfit:
+                    return node, frozenset()
+                return value, stages | {stage}
+            if isinstance(node, Reduce) and others:
+                factors, (k,), (other,) = factors_of(node, self.row), node.over, others
+                if not factors or other in factors[0].axes or min(k.extent, other.extent) > MAX_NARROW:
+                    raise Unfit
+                left, stages = visit(factors[0], k)
+                return Reduce("sum", (k,), (left * factors[1],), 0), stages
+            if not isinstance(node, (Op, Reduce)):
+                return node, frozenset()
+            found = [visit(child, node.over[0] if isinstance(node, Reduce) else context) for child in node.children]
+            children = tuple(child for child, _ in found)
+            new = (
+                Op(node.name, children, node.dtype)
+                if isinstance(node, Op)
+                else Reduce(node.kind, node.over, children, node.part)
+            )
+            return new, frozenset().union(*(stages for _, stages in found))
+
+        for tensor, member in self.members.items():
+            value, stages = visit(member.value, self.column)
+            self.members[tensor] = replace(member, value=value)
+            self.pulled |= stages
+
+    @property
+    def loads(self) -> list[Load]:
+        return find(Load, *(member.value for member in self.members.values()))
+
+
+def stream_of(root: Stage, stages: Sequence[Stage], stored: Container[Tensor], epilogue: bool) -> StreamGroup | None:
+    """The group that ends in `root`, if it spares the storing of a contraction or a pass for a norm's statistics.
+
+    The `stored` tensors exist anyway.
+    """
+    product, place = as_product(root), stages.index(root)
+    if product is None or product.estimate or product.phases > 1:
+        return None
+    groups = []
+    for oriented, rows in ((product, product.rows), (product.swapped(), product.pixels[-1].cells)):
+        group = StreamGroup(oriented, rows)
+        group = grown(group, stages[place + 1 :]) if epilogue else group
+        try:
+            group.pull(_private(stages[:place], [s for s in stages[place:] if s.target not in group.members], stored))
+        except Unfit:
+            continue
+        groups += [group] * any(stage.reduction for stage in group.pulled)
+    return max(groups, key=lambda group: sum(bool(as_product(stage)) for stage in group.pulled), default=None)
+
+
+def _private(earlier: Sequence[Stage], outside: Sequence[Stage], stored: Container[Tensor]) -> dict[Tensor, Stage]:
+    """The stages that may be pulled in. Cheap ones may be worked out again, but no contraction is."""
+    shared = {load.tensor for stage in outside for load in stage.loads}
+    written = {stage.target for stage in (*earlier, *outside) if stage.at}
+    found: dict[Tensor, Stage] = {}
+    for stage in reversed(earlier):
+        if stage.target in stored or stage.target in shared or stage.target in written or stage.pinned:
+            shared.update(load.tensor for load in stage.loads)
+        repeats = stage.target in shared and as_product(stage)
+        if not (stage.target in stored or stage.target in written or stage.pinned or repeats):
+            found[stage.target] = stage
+    return found
