@@ -6,7 +6,7 @@ import torch
 
 from burnish.compiler.compile import Choice, RegionCompiler, regions_of
 from burnish.device.cards import TARGETS, card_of
-from burnish.graph import source
+from burnish.graph import rewrites, source
 from burnish.graph.capture import capture
 from burnish.graph.execute import bind, observed
 from burnish.judge import draws, runners
@@ -33,15 +33,22 @@ class Subject:
         self.graph = observed(
             graph, {name: draws.duplicate(t) for name, t in bind(graph, self.tensors, self.inputs).items()}
         )
-        self.layout = regions_of(self.graph)
-        self.compilers = {
-            r.graph.digest: RegionCompiler(r.graph, card, (False, tf32)) for r in self.layout.regions if r.reads
-        }
+        self.card, self.tf32 = card, (False, tf32)
+        self._cut(self.graph)
         state = list(graph.state.values())
         fixed = dict.fromkeys(captured.constants, "fixed")
         self.case = Case(
             self.graph, runners.of_model(instance, state, instance.call), self.tensors, state, self.inputs, fixed
         )
+
+    def _cut(self, graph):
+        self.layout = regions_of(graph)
+        self.compilers = {
+            r.graph.digest: RegionCompiler(r.graph, self.card, self.tf32) for r in self.layout.regions if r.reads
+        }
+
+    def rewrite(self, rule):
+        self._cut(rewrites.apply(self.graph, rule))
 
     @property
     def left_to_pytorch(self):

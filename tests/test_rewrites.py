@@ -84,6 +84,10 @@ def cases(table, halves=(torch.bfloat16, torch.float16)):
 
 
 REWRITTEN = {
+    "sort_scatter": lambda: (
+        With(lambda to, x: x[:4].index_add(0, to, x), nn.Parameter(torch.randint(4, (30,)), False)),
+        randn(30, 5),
+    ),
     "slice_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: y.tanh()[:, -1]), randn(7, 5, 9)),
     "sum_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: y.sum(1)), randn(70, 9)),
     "reorder_products": lambda: (lambda q, k, v: q @ k.mT @ v, *(randn(2, 60, 5) for _ in range(3))),
@@ -105,6 +109,7 @@ REWRITTEN = {
     "channels_last": lambda: (normed(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), randn(2, 3, 9, 9)),
 }
 DECLINED = {
+    "sort_scatter": lambda: (lambda x, to: x[:4].index_add(0, to, x), randn(30, 5), torch.randint(4, (30,))),
     "slice_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: y.softmax(1)[:, -1]), randn(7, 5, 9)),
     "sum_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: (y * y.flip(1)).sum(1)), randn(70, 9)),
     "reorder_products": lambda: (lambda q, k, v: ((s := q @ k.mT) @ v, s), *(randn(2, 60, 5) for _ in range(3))),

@@ -57,8 +57,9 @@ def test_attention_never_stores_its_scores(name, dtype):
     subject = Subject(function, *(randn(1, h, 131, d).to(dtype) for h, d in ((4, 24), (2, 24), (2, 40))))
     candidate = subject.assert_right(streamed(subject), SPECIAL)
     text = candidate.modules["region_0"]
-    assert len(launches(candidate)) == 1 and text.count("for start") == 1
-    assert ("in range(first, end" in text) == skips
+    assert "131, 131)" not in text and text.partition("_repair(")[0].count("for start") == 1
+    assert dtype == torch.float32 or len(launches(candidate)) == 1
+    assert ("for start in range(first, end" in text) == skips
 
 
 def paged(q, keys, values, table, lengths):
@@ -109,7 +110,7 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_of_thin_layers_is_one_kernel(name, dtype):
     subject = Subject(CHAINS[name]().to(dtype), randn(3, 50, 24).to(dtype))
-    assert len(launches(subject.assert_right(streamed(subject), SPECIAL))) == 1
+    assert len(launches(subject.assert_right(streamed(subject), SPECIAL))) == 1 + (dtype == torch.float32)  # its repair
 
 
 def test_a_kernel_matrix_is_never_formed():

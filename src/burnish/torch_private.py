@@ -39,6 +39,11 @@ def is_always_view(op: OpOverload) -> bool:
     return op.is_view and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
+def is_view_of(view: torch.Tensor, source: torch.Tensor) -> bool:
+    """Meta tensors have no addresses to compare."""
+    return view.dtype == source.dtype and torch._C._is_alias_of(view, source)
+
+
 def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `op` through PyTorch's definition of it in simpler operators. `NotImplemented` if it has none."""
     from torch._decomp import decomposition_table

@@ -5,19 +5,22 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from burnish.compiler import inlining, storage
+from burnish.compiler import grouping, inlining, storage
 from burnish.compiler.emit.module import HostStep, print_module
 from burnish.compiler.emit.printer import reserved_names
 from burnish.compiler.ir.expr import Program
 from burnish.compiler.lowering import Lowering, Unsupported
 from burnish.compiler.lowering.packings import Geometry, Packing, packings
 from burnish.compiler.product import as_product
+from burnish.compiler.recurrence import Recurrence, lower_loop
 from burnish.compiler.scheduling import Menu, Schedule, Scheduler
+from burnish.compiler.streams import Unfit
 from burnish.compiler.windows import sliding_axes
 from burnish.device.cards import Card
 from burnish.graph import layouts
 from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Graph, Names, Node, rename
+from burnish.graph.loops import Loop, find_loops
 from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate, digest
 
@@ -82,7 +85,7 @@ class RegionCompiler:
     def __init__(self, graph: Graph, card: Card, tf32: tuple[bool, bool] = (False, False)) -> None:
         self.graph, self.card = _safely_named(graph), card
         self.tf32 = tf32
-        self._lowered: dict[Form, tuple[list[Node], list[Node | Program], Names]] = {}
+        self._lowered: dict[Form, tuple[list[Node], list[Node | Program | Recurrence], Names]] = {}
 
     @functools.cached_property
     def convolution(self) -> Geometry | None:
@@ -92,6 +95,9 @@ class RegionCompiler:
         return next(iter(lowering.convolutions), None)
 
     def starts(self) -> Iterator[Choice]:
+        if any(find_loops(self.graph, self.graph.nodes)):
+            yield Choice()
+            return
         convolves = any(node.op.startswith("conv") for node in self.graph.nodes) and self.convolution
         forms = [Form(packing=packing) for packing in (packings(convolves, self.tf32[1]) if convolves else [None])]
         if any(isinstance(step, Program) and storage.recomputed(step, Names()) for step in self._lower(forms[0])[1]):
@@ -107,24 +113,27 @@ class RegionCompiler:
         if others and any(node.op in CONTRACTIONS for node in self.graph.nodes):
             yield Choice(Form(library=True))
 
-    def _lower(self, form: Form) -> tuple[list[Node], list[Node | Program], Names]:
+    def _lower(self, form: Form) -> tuple[list[Node], list[Node | Program | Recurrence], Names]:
         if form in self._lowered:
             return self._lowered[form]
         graph, names = self.graph, Names([*self.graph.names(), *reserved_names()])
         layout = cut(graph, lambda node: not (form.library and node.op in CONTRACTIONS))
         frozen = {*graph.weights, *(name for node in layout.prepared for name in node.outputs)}
-        steps: list[Node | Program] = []
+        steps: list[Node | Program | Recurrence] = []
         for step in layout.steps:
             if not isinstance(step, Region):
                 steps.append(step)
                 continue
             lowering = Lowering(graph, names, self.tf32, form.packing)
+            if loop := next(find_loops(graph, step.nodes), None):
+                steps += _with_loop(graph, step, loop, lowering, frozen)
+                continue
             for node in step.nodes:
                 lowering.lower(node)
             outputs = frozenset(lowering.tensors[name] for name in step.outputs)
             weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
             program = Program(tuple(lowering.stages), outputs, weights)
-            program = storage.fitted(inlining.simplify(program, names))
+            program = storage.fitted(grouping.by_expert(inlining.simplify(program, names), names))
             steps.append((form.recomputes and storage.recomputed(program, names)) or program)
         return self._lowered.setdefault(form, (list(layout.prepared), steps, names))
 
@@ -139,6 +148,9 @@ class RegionCompiler:
             if isinstance(step, Node):
                 running.append(step)
                 continue
+            if isinstance(step, Recurrence):
+                running.append(scheduler.loop_kernel(step))
+                continue
             once, each_call = scheduler.kernels(step)
             preparing += once
             running += each_call
@@ -149,6 +161,24 @@ class RegionCompiler:
             knobs={key: dataclasses.asdict(schedule) for key, schedule in chosen.items()},
         )
         return Compiled(candidate, Choice(choice.form, tuple(chosen.items())), scheduler.menus)
+
+
+def _with_loop(
+    graph: Graph, region: Region, loop: Loop, lowering: Lowering, frozen: set[str]
+) -> list[Program | Recurrence]:
+    """Of the views, only those that the calls before the loop read are lowered."""
+    inside, needed, before = set(map(id, loop.nodes)), set[str](), []
+    for node in reversed(region.nodes):
+        if id(node) not in inside and (not node.is_view or needed.intersection(node.outputs)):
+            needed.update(node.reads)
+            before.append(node)
+    for node in reversed(before):
+        lowering.lower(node)
+    also = [lowering.tensors[name] for name in region.outputs if name in lowering.tensors]
+    try:
+        return list(lower_loop(graph, loop, lowering, frozen, also))
+    except Unfit:
+        raise Unsupported("a loop whose steps mix the rows of its state") from None
 
 
 def _safely_named(graph: Graph) -> Graph:

@@ -306,7 +306,9 @@ def grown(group: Group, later: Sequence[Stage]) -> Any:
         return group
     waiting: set[Tensor] = set()
     for stage in later:
-        ready = not stage.at and not stage.pinned and not any(load.tensor in waiting for load in stage.loads)
+        ready = not (stage.at or stage.pinned or stage.length) and not any(
+            load.tensor in waiting for load in stage.loads
+        )
         joined = group.joined(stage) if ready and len(group.members) < MAX_MEMBERS and not as_product(stage) else None
         if joined is None:
             waiting.add(stage.target)

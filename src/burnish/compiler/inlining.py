@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +41,7 @@ _COSTLY = ("exp", "log", "log1p", "expm1", "sin", "cos", "tan", "pow", "tanh", "
 def simplify(program: Program, names: Names) -> Program:
     written = {stage.target for stage in program.stages if stage.at}
     frozen, readers = set(program.frozen), collections.defaultdict(list)
-    for stage in _live(list(program.stages), program):
+    for stage in live(program.stages, program.outputs):
         for load in stage.loads:
             readers[load.tensor].append(stage)
         if frozen and stage.target not in written | program.outputs and _only_reads(stage, frozen):
@@ -67,7 +67,7 @@ def simplify(program: Program, names: Names) -> Program:
         moves = len(use.loads) == 1 and not use.reduction and all(n.name in _MOVES for n in find(Op, use.value))
         return moves and use.target not in program.outputs and not use.at and reread(use.target)
 
-    for original in _live(list(program.stages), program):
+    for original in live(program.stages, program.outputs):
         stage = unrolled(original.with_loads(substitute), products)
         stage, recomputed = _recompute_gathered(stage, kept, products, names)
         stages += recomputed
@@ -83,21 +83,21 @@ def simplify(program: Program, names: Names) -> Program:
             kept[stage.target] = stage
         else:
             inlined[target] = stage
-    return Program(tuple(_live(stages, program)), program.outputs, frozenset(frozen))
+    return Program(live(stages, program.outputs), program.outputs, frozenset(frozen))
 
 
 def _only_reads(stage: Stage, tensors: set[Tensor]) -> bool:
     return all(load.tensor in tensors for load in stage.loads)
 
 
-def _live(stages: list[Stage], program: Program) -> list[Stage]:
+def live(stages: Sequence[Stage], outputs: Iterable[Tensor]) -> tuple[Stage, ...]:
     defined = {stage.target for stage in stages if not stage.at}
-    needed, live = set(program.outputs), []
+    needed, kept = set(outputs), []
     for stage in reversed(stages):
         if stage.target in needed or stage.target not in defined:
             needed.update(load.tensor for load in stage.loads)
-            live.append(stage)
-    return live[::-1]
+            kept.append(stage)
+    return tuple(kept[::-1])
 
 
 def _widened(stage: Stage) -> tuple[Stage, Stage]:
@@ -111,6 +111,8 @@ def _worth_storing(stage: Stage, uses: list[Stage], frozen: set[Tensor], kept: d
     if not work or not stage.loads or stage.target.meta.overlaps:
         return False
     if stage.target in frozen:  # worked out once, unless that unpacks it into something larger
+        if any(node.name in ("and", "shift_right") for node in work) and stage.target.meta.nbytes > 2**16:
+            return False
         sources = sum(tensor.meta.nbytes for tensor in {load.tensor for load in stage.loads})
         return any(use.target not in frozen for use in uses) and stage.target.meta.nbytes <= max(sources, 2**16)
     if sum(1 for _ in walk([stage.value])) > MAX_NODES or (len(stage.loads) > MAX_SHARED_LOADS and len(uses) > 1):

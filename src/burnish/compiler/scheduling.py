@@ -3,19 +3,24 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from burnish.compiler.codes import codes_in
 from burnish.compiler.emit.tiles import Kernel
 from burnish.compiler.fusion import Group, ProductGroup, RowsGroup, contractions_last, grown, remaining
 from burnish.compiler.ir.expr import ROUNDINGS, Expr, Load, Program, Stage, Tensor, find
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.product import Product, as_product
+from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.skeletons import (
+    coded_schedules,
     contraction,
     contraction_schedules,
+    loop,
     patch_schedules,
     rows,
     rows_schedules,
+    segments,
     stream,
     stream_schedules,
     window,
@@ -24,6 +29,7 @@ from burnish.compiler.skeletons import (
 from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.compiler.skeletons.operands import Operand, Packer
 from burnish.compiler.skeletons.rows import RowsSchedule
+from burnish.compiler.skeletons.segments import SegmentSchedule
 from burnish.compiler.skeletons.stream import Passes, StreamSchedule
 from burnish.compiler.skeletons.window import WindowSchedule
 from burnish.compiler.streams import stream_of
@@ -32,7 +38,8 @@ from burnish.compiler.windows import WindowGroup
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
 
-Schedule = RowsSchedule | ProductSchedule | WindowSchedule | StreamSchedule
+Schedule = RowsSchedule | ProductSchedule | WindowSchedule | StreamSchedule | SegmentSchedule | loop.LoopSchedule
+S = TypeVar("S", bound=Schedule)
 Lowered = tuple[list[Kernel], list[Stage]]
 """A group's kernels, and the stages that are left."""
 
@@ -69,16 +76,24 @@ class Scheduler:
         ordered = contractions_last(program.stages)
         ordered = self._plan_streams(ordered, kept, frozen) if self.chains else ordered
         for place, stage in enumerate(ordered):
-            if stage not in self.streams and (product := as_product(stage)):
-                for packing in self._plan(product, ordered[place + 1 :], kept, frozen):
-                    if program.frozen and all(load.tensor in frozen for load in packing.loads):
-                        frozen.add(packing.target)
-                    stages.append(packing)
+            packings = []
+            if stage in self.streams:
+                packings = self.streams[stage][0].split_factors(self.names, kept)
+            elif product := as_product(stage):
+                packings = self._plan(product, ordered[place + 1 :], kept, frozen)
+            for packing in packings:
+                if program.frozen and all(load.tensor in frozen for load in packing.loads):
+                    frozen.add(packing.target)
+                stages.append(packing)
             stages.append(stage)
         once = [stage for stage in stages if stage.target in frozen]
         each_call = [stage for stage in stages if stage.target not in frozen]
         kept.update(load.tensor for stage in each_call for load in stage.loads if load.tensor in frozen)
         return self._drain(once, kept, tuned=False), self._drain(each_call, kept, tuned=True)
+
+    def loop_kernel(self, recurrence: Recurrence) -> Kernel:
+        schedule = self._choose(f"{recurrence.name} (loop)", loop.schedules(recurrence, self.card), loop.neighbours)
+        return loop.lower(recurrence, schedule)
 
     def _plan_streams(self, stages: list[Stage], kept: set[Tensor], frozen: set[Tensor]) -> list[Stage]:
         """From the last contraction back. Returns the stages without those that only streams work out."""
@@ -103,10 +118,7 @@ class Scheduler:
         needed = kept | {load.tensor for stage in remaining(group, free) for load in stage.loads}
         passes = functools.cache(lambda whole: Passes(group, needed, whole))
         seeds = stream_schedules.schedules(passes, as_product(root).dtype.itemsize, self.card)  # type: ignore[union-attr]
-        key = f"{root.target.name} (stream)"
-        schedule = self.wanted.get(key) or seeds[0]
-        assert isinstance(schedule, StreamSchedule)
-        self.menus[key] = Menu(schedule, seeds, stream_schedules.neighbours(schedule))
+        schedule = self._choose(f"{root.target.name} (stream)", seeds, stream_schedules.neighbours)
         chosen = passes(schedule.whole)
         if schedule.parts > 1 and chosen.shareable is not group.column:  # what follows must wait for the merging
             chosen = Passes(alone, {root.target}, schedule.whole) if alone else chosen
@@ -120,28 +132,41 @@ class Scheduler:
         def epilogue(tiling: Tiling) -> ProductGroup:
             return grown(ProductGroup(product, tiling), later)
 
-        patches = patch_schedules.space_for(product, epilogue, self.card)
-        space = patches or contraction_schedules.space_for(product, epilogue, self.card)
-        key, seeds = f"{product.stage.target.name} (contraction)", space.seeds
-        schedule = self.wanted.get(key) or seeds[0]
-        assert isinstance(schedule, ProductSchedule)
-        self.menus[key] = Menu(schedule, seeds, space.neighbours(schedule))
+        space = self._space(product, epilogue, frozen)
+        schedule = self._choose(f"{product.stage.target.name} (contraction)", space.seeds, space.neighbours)
         oriented = product.swapped() if schedule.swap else product
-        packer, tiling = Packer(oriented, self.names), space.tiling(oriented, schedule)
+        packer, tiling = Packer(self.names), space.tiling(oriented, schedule)
 
         def operand(dim: int, value: Expr, side: Axis) -> Operand:
             if schedule.scheme == "split":
-                return packer.split(value, side)
+                return packer.split(value, (product.batch, side), product.k)
+            if schedule.fields > 1 and not dim and (codes := codes_in(value, side, product.k, frozen)):
+                return packer.coded(oriented, codes, schedule.k)
             if dim in tiling.lanes and dim != tiling.patch_side:
-                return packer.tiled(value, tiling, dim)
+                return packer.tiled(oriented, value, tiling, dim)
             reread = any(strip.tiles > 1 for strip in tiling.sides[1 - dim])
             free = all(load.tensor in frozen for load in find(Load, value))
-            return packer.plain(value, side, schedule.pack and dim != tiling.patch_side and (reread or free))
+            return packer.plain(oriented, value, side, schedule.pack and dim != tiling.patch_side and (reread or free))
 
         operands = [operand(0, oriented.left, oriented.m), operand(1, oriented.right, oriented.n)]
         kept.update(tensor for operand in operands for tensor in operand.tensors)
         self.products[product.stage] = oriented, tiling, schedule, operands
         return packer.stages
+
+    def _space(self, product: Product, epilogue: Callable[[Tiling], ProductGroup], frozen: set[Tensor]) -> Any:
+        if patches := patch_schedules.space_for(product, epilogue, self.card):
+            return patches
+        for swap, own in enumerate((product, product.swapped()) * (product.dtype.itemsize == 2)):
+            if codes := codes_in(own.left, own.m, own.k, frozen):
+                return coded_schedules.Space(
+                    own.m.extent, own.n.extent, own.k.extent, codes.fields, bool(swap), self.card
+                )
+        return contraction_schedules.space_for(product, epilogue, self.card)
+
+    def _choose(self, key: str, seeds: Sequence[S], neighbours: Callable[[S], Sequence[S]]) -> S:
+        schedule: Any = self.wanted.get(key) or seeds[0]
+        self.menus[key] = Menu(schedule, seeds, neighbours(schedule))
+        return schedule
 
     def _drain(self, stages: list[Stage], kept: set[Tensor], tuned: bool) -> list[Kernel]:
         kernels: list[Kernel] = []
@@ -149,10 +174,14 @@ class Scheduler:
             head, *later = stages
             name = self.names.fresh(f"{head.target.name}_kernel")
             if head in self.streams:
-                kernel, merging = stream.lower(*self.streams[head], self.card, name, self.names)
-                made, stages = [kernel], merging + remaining(self.streams[head][0].group, later)
+                made, merging = stream.lower(*self.streams[head], self.card, name, self.names)
+                stages = merging + remaining(self.streams[head][0].group, later)
             elif head in self.products:
                 made, stages = self._contraction(head, later, kept, name)
+            elif head.length:
+                schedule = self._choose(f"{head.target.name} (segments)", segments.schedules(head), segments.neighbours)
+                head, stages = segments.with_epilogue(head, later, kept)
+                made = [segments.lower(head, schedule, name)]
             elif tuned and self.slides and (group := WindowGroup.of(head, later, window_schedules.MAX_WINDOWS)):
                 made, stages = self._window(group, later, kept, name)
             else:
@@ -173,10 +202,7 @@ class Scheduler:
 
     def _window(self, largest: WindowGroup, later: list[Stage], kept: set[Tensor], name: str) -> Lowered:
         head, seeds = largest.stages[0], window_schedules.schedules(largest, self.card)
-        key = f"{head.target.name} (window)"
-        schedule = self.wanted.get(key) or seeds[0]
-        assert isinstance(schedule, WindowSchedule)
-        self.menus[key] = Menu(schedule, seeds, window_schedules.neighbours(schedule))
+        schedule = self._choose(f"{head.target.name} (window)", seeds, window_schedules.neighbours)
         for most in range(schedule.windows, 0, -1):  # as many as leave most of a warp to store results
             group = WindowGroup.of(head, later, most)
             assert group is not None

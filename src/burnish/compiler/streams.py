@@ -38,6 +38,74 @@ def factors_of(reduce: Reduce, row: Axis) -> tuple[Expr, Expr] | None:
     )
 
 
+class Puller:
+    """Writes stages into the values that read them, where each then is a tile of the rows by one other axis."""
+
+    def __init__(self, row: Axis, fixed: Sequence[Axis], producers: Mapping[Tensor, Stage]) -> None:
+        """A program has one position along each `fixed` axis."""
+        self.row, self.fixed, self.producers = row, {axis for axis in fixed if axis.extent > 1}, producers
+        self.pool: dict[int, list[Axis]] = {}
+        self.pulled: set[Stage] = set()
+        self._visit = functools.cache(self._pulled_into)
+
+    def axis(self, extent: int, taken: Container[Axis]) -> Axis:
+        """Reductions of one length share an axis wherever they can, and so share what they reduce."""
+        known = self.pool.setdefault(extent, [])
+        if all(axis in taken for axis in known):
+            known.append(Axis("n" if extent > MAX_NARROW else "d", extent))
+        return next(axis for axis in known if axis not in taken)
+
+    def pull(self, value: Expr, column: Axis) -> Expr:
+        """Stages that do not fit are still loaded. Raises `Unfit` if the value itself does not."""
+        value, stages = self._visit(value, column)
+        self.pulled |= stages
+        return value
+
+    def _pulled_into(self, node: Expr, context: Axis) -> tuple[Expr, frozenset[Stage]]:
+        others = node.axes - {self.row, *self.fixed}
+        if isinstance(node, Load):
+            try:
+                return self._pulled_stage(node, others, context)
+            except Unfit:
+                return node, frozenset()
+        if isinstance(node, Reduce) and others:
+            factors, (k,), (other,) = factors_of(node, self.row), node.over, others
+            if not factors or other in factors[0].axes or min(k.extent, other.extent) > MAX_NARROW:
+                raise Unfit
+            left, stages = self._visit(factors[0], k)
+            return Reduce("sum", (k,), (left * factors[1],), 0), stages
+        if not isinstance(node, (Op, Reduce)):
+            return node, frozenset()
+        found = [self._visit(child, node.over[0] if isinstance(node, Reduce) else context) for child in node.children]
+        children = tuple(child for child, _ in found)
+        new = (
+            Op(node.name, children, node.dtype)
+            if isinstance(node, Op)
+            else Reduce(node.kind, node.over, children, node.part)
+        )
+        return new, frozenset().union(*(stages for _, stages in found))
+
+    def _pulled_stage(self, load: Load, others: frozenset[Axis], context: Axis) -> tuple[Expr, frozenset[Stage]]:
+        stage = self.producers.get(load.tensor)
+        if (
+            not stage
+            or self.row not in load.axes
+            or len(others) > 1
+            or load.children
+            or isinstance(stage.reduction, Scan)
+        ):
+            raise Unfit
+        if as_product(stage) and not self.fixed <= load.axes:  # programs would repeat each other's work
+            raise Unfit
+        mapping = dict(zip(stage.axes, load.indices))
+        if isinstance(stage.reduction, Reduce):
+            extent = stage.reduction.extent
+            shares = context.extent == extent and not others and context is not self.row
+            mapping[stage.reduction.over[0]] = (context if shares else self.axis(extent, others)).index
+        value, stages = self._visit(rewrite(stage.value, mapping), context)
+        return value, stages | {stage}
+
+
 class StreamGroup(Group):
     def __init__(self, product: Product, rows: int) -> None:
         """`rows` is the length of the innermost of the axes that make up M."""
@@ -45,23 +113,15 @@ class StreamGroup(Group):
         inner = rows if rows >= LONG_ROWS else product.m.extent
         self.row, outer = Axis("m", inner), Axis("outer", product.m.extent // inner)
         self.fixed = (product.batch, outer)  # one position in each program
-        self.pool: dict[int, list[Axis]] = {}
-        self.pulled: set[Stage] = set()
-        self.column = self.axis(product.n.extent, frozenset())
-        stage, k = product.stage, self.axis(product.k.extent, self.column.axes)
+        self.puller = Puller(self.row, self.fixed, {})
+        self.column = self.puller.axis(product.n.extent, ())
+        stage, k = product.stage, self.puller.axis(product.k.extent, self.column.axes)
         own = {product.m: outer.index * inner + self.row.index, product.n: self.column.index}
         at = [index.substituted(own) for index in product.at]
         value = rewrite(stage.value, {**dict(zip(stage.axes, at)), product.k: k.index})
         self.members = {stage.target: Member(stage, stage.target[at], value)}
         m, n = product.positions[product.m], product.positions[product.n]
         self.positions = {**product.positions, outer: m // inner, self.row: m % inner, self.column: n}  # in that stage
-
-    def axis(self, extent: int, taken: frozenset[Axis]) -> Axis:
-        """Reductions of one length share an axis wherever they can, and so share what they reduce."""
-        known = self.pool.setdefault(extent, [])
-        if all(axis in taken for axis in known):
-            known.append(Axis("n" if extent > MAX_NARROW else "d", extent))
-        return next(axis for axis in known if axis not in taken)
 
     def spare_axis(self, extent: int) -> None:
         return None
@@ -77,48 +137,9 @@ class StreamGroup(Group):
         return None
 
     def pull(self, producers: Mapping[Tensor, Stage]) -> None:
-        """Write in the stages of `producers` that fit. Raises `Unfit` if the members themselves do not."""
-        fixed = {axis for axis in self.fixed if axis.extent > 1}
-
-        @functools.cache
-        def visit(node: Expr, context: Axis) -> tuple[Expr, frozenset[Stage]]:
-            others = node.axes - {self.row, *fixed}
-            if isinstance(node, Load) and (stage := producers.get(node.tensor)) and self.row in node.axes:
-                if len(others) > 1 or node.children or isinstance(stage.reduction, Scan):
-                    return node, frozenset()
-                if as_product(stage) and not (fixed <= node.axes and others):  # programs would repeat each other's work
-                    return node, frozenset()
-                mapping = dict(zip(stage.axes, node.indices))
-                if isinstance(stage.reduction, Reduce):
-                    extent = stage.reduction.extent
-                    axis = context if context.extent == extent and not others else self.axis(extent, others)
-                    mapping[stage.reduction.over[0]] = axis.index
-                try:
-                    value, stages = visit(rewrite(stage.value, mapping), context)
-                except Unfit:
-                    return node, frozenset()
-                return value, stages | {stage}
-            if isinstance(node, Reduce) and others:
-                factors, (k,), (other,) = factors_of(node, self.row), node.over, others
-                if not factors or other in factors[0].axes or min(k.extent, other.extent) > MAX_NARROW:
-                    raise Unfit
-                left, stages = visit(factors[0], k)
-                return Reduce("sum", (k,), (left * factors[1],), 0), stages
-            if not isinstance(node, (Op, Reduce)):
-                return node, frozenset()
-            found = [visit(child, node.over[0] if isinstance(node, Reduce) else context) for child in node.children]
-            children = tuple(child for child, _ in found)
-            new = (
-                Op(node.name, children, node.dtype)
-                if isinstance(node, Op)
-                else Reduce(node.kind, node.over, children, node.part)
-            )
-            return new, frozenset().union(*(stages for _, stages in found))
-
+        self.puller.producers = producers
         for tensor, member in self.members.items():
-            value, stages = visit(member.value, self.column)
-            self.members[tensor] = replace(member, value=value)
-            self.pulled |= stages
+            self.members[tensor] = replace(member, value=self.puller.pull(member.value, self.column))
 
     @property
     def loads(self) -> list[Load]:
@@ -141,8 +162,8 @@ def stream_of(root: Stage, stages: Sequence[Stage], stored: Container[Tensor], e
             group.pull(_private(stages[:place], [s for s in stages[place:] if s.target not in group.members], stored))
         except Unfit:
             continue
-        groups += [group] * any(stage.reduction for stage in group.pulled)
-    return max(groups, key=lambda group: sum(bool(as_product(stage)) for stage in group.pulled), default=None)
+        groups += [group] * any(stage.reduction for stage in group.puller.pulled)
+    return max(groups, key=lambda group: sum(bool(as_product(stage)) for stage in group.puller.pulled), default=None)
 
 
 def _private(earlier: Sequence[Stage], outside: Sequence[Stage], stored: Container[Tensor]) -> dict[Tensor, Stage]:

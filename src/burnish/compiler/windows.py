@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from burnish.compiler.ir.expr import Load, Stage, Tensor
+from burnish.compiler.ir.expr import Load, Stage, Tensor, find
 from burnish.compiler.ir.index import Axis, Index
 
 MIN_TAPS = 3
@@ -18,7 +18,7 @@ def sliding_axes(stage: Stage) -> frozenset[Axis]:
     for load in stage.loads if stage.reduction is None and stage.at is None else ():
         if any(lookup.checked for index in load.indices for lookup in index.lookups()):
             return frozenset()  # it could not be evaluated beyond the edges
-        loads[load.tensor].append(load)
+        loads[load.tensor] += [load] * (len(find(Load, load)) == 1)  # not where data says
     dims = (set(dim) for taps in loads.values() if len(taps) >= MIN_TAPS for dim in zip(*(tap.indices for tap in taps)))
     moving = (frozenset().union(*(index.axes for index in dim)) for dim in dims if len(dim) > 1)
     return frozenset().union(*(axes for axes in moving if len(axes) == 1))

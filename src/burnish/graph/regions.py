@@ -1,18 +1,20 @@
 """Cutting a graph into regions, each of which is a problem of its own."""
 
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from burnish.graph.floor import CONTRACTIONS, flops_of
 from burnish.graph.graph import Graph, Names, Node, Ref, names_in
+from burnish.graph.loops import Loop, find_loops
 
 MAX_NODES = 96
 """Compile time grows faster than a kernel does, so long chains are cut."""
 MAX_THIN, MAX_CHAIN = 256, 8
 _NO_EPILOGUE = frozenset(
     """cat pad constant_pad_nd upsample_nearest1d upsample_nearest2d upsample_nearest3d group_norm instance_norm
-    _native_batch_norm_legit""".split()
+    layer_norm rms_norm _native_batch_norm_legit""".split()
 )
 
 
@@ -60,8 +62,11 @@ def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     prepared = _constant_nodes(graph)
     frozen = {*graph.weights, *(name for node in prepared for name in node.outputs)}
     done = set(map(id, prepared))
+    thin = _thin(graph, frozen)
+    rest = [node for node in graph.nodes if id(node) not in done]
+    loops = (loop for loop in find_loops(graph, rest) if all(map(compilable, loop.body)))
     groups = _group(
-        [node for node in graph.nodes if id(node) not in done], compilable, _prologues(graph), _thin(graph, frozen)
+        rest, compilable, _prologues(graph, thin), thin, {id(n): loop for loop in loops for n in loop.nodes}
     )
     readers = graph.readers()
     steps: list[Node | Region] = []
@@ -93,12 +98,14 @@ def _constant_nodes(graph: Graph) -> list[Node]:
             continue
         if len({metas[name].device for name in (*node.reads, *node.outputs)}) > 1:
             continue
+        if re.fullmatch("(__|bitwise_)(and|rshift|right_shift)_*", node.op):  # a contraction unpacks codes as it goes
+            continue
         weights = set().union(*(sources[name] for name in node.reads))
         sources.update(dict.fromkeys(node.outputs, weights))
         constant.append(node)
         read, made, own = (sum(metas[name].nbytes for name in names) for names in (node.reads, node.outputs, weights))
         largest = max((metas[name] for name in sorted(weights)), key=lambda meta: meta.nbytes)
-        repacked = metas[node.outputs[0]].dtype == largest.dtype and made <= 4 * own
+        repacked = metas[node.outputs[0]].dtype == largest.dtype and largest.dtype.is_floating_point and made <= 4 * own
         small = repacked or (kept.issuperset(node.reads) and (made <= max(read, 2**16) or node.op in CONTRACTIONS))
         if small and not any(metas[name].overlaps for name in node.outputs):
             kept.update(node.outputs)
@@ -117,16 +124,21 @@ def _aliases_of_outputs(graph: Graph) -> set[str]:
     return visible
 
 
-def _prologues(graph: Graph) -> set[int]:
-    """Calls that no epilogue could hold, with what follows them, where it all leads only to a convolution. That packs
-    its input anyway, and does them on the way."""
+def _prologues(graph: Graph, thin: set[int]) -> set[int]:
+    """Calls that no epilogue could hold, with what follows them, where it all leads only to a convolution or to thin
+    products. The one packs its input anyway and the others hold whole rows, so they do these on the way."""
     readers, leading = graph.readers(), set[int]()
     for node in reversed(graph.nodes):
         uses = [reader for name in node.outputs for reader in readers.get(name, [])]
         convolves = len(uses) == 1 and uses[0] and uses[0].op.startswith("conv") and uses[0].reads[0] in node.outputs
         shapes = {graph.metas[name].shape for name in (*node.reads[:1], *node.outputs[:1]) if name in graph.metas}
         cheap = node.op in _NO_EPILOGUE or node.is_view or (len(shapes) == 1 and node.op not in CONTRACTIONS)
-        if cheap and node.is_pure and uses and (convolves or all(id(use) in leading for use in uses)):
+        if (
+            cheap
+            and node.is_pure
+            and uses
+            and (convolves or all(id(use) in leading or id(use) in thin for use in uses))
+        ):
             leading.add(id(node))
     made: set[str] = set()
     found = set()
@@ -148,7 +160,7 @@ def _thin(graph: Graph, frozen: set[str]) -> set[int]:
 
 
 def _group(
-    nodes: list[Node], compilable: Callable[[Node], bool], prologues: set[int], thin: set[int]
+    nodes: list[Node], compilable: Callable[[Node], bool], prologues: set[int], thin: set[int], loops: dict[int, Loop]
 ) -> list[tuple[bool, list[Node]]]:
     """Each contraction takes the work that follows from it, and thin ones take each other. Other work waits, and joins
     whatever first reads it."""
@@ -186,7 +198,13 @@ def _group(
             start(pending(work), True)
         start(pending(list(wanted)), False)
 
+    rolled: dict[int, int] = {}  # the group of each loop, which takes nothing after it
     for node in nodes:
+        if loop := loops.get(id(node)):
+            if id(loop) not in rolled:
+                start(pending([name for member in loop.nodes for name in member.reads]), True)
+            place([*pending(list(node.reads)), node], rolled.setdefault(id(loop), len(groups) - 1))
+            continue
         if node.writes:  # whatever reads the old value goes first
             flush([name for name, reader in waiting.items() if not reader.is_view] + node.reads)
             start([node], compilable(node))
@@ -199,8 +217,9 @@ def _group(
         before = pending(list(node.reads))
         latest = max((home.get(name, -1) for member in (*before, node) for name in member.reads), default=-1)
         joinable = latest > last_write and groups[latest][0] and len(groups[latest][1]) < MAX_NODES
+        joinable = joinable and latest not in rolled.values()
         last = len(groups) - 1  # a sibling need not read the group that it joins
-        chained = latest if joinable else last if last > last_write and groups[last][0] else None
+        chained = latest if joinable else last if last > last_write and groups[last][0] and not rolled else None
         chain = [] if chained is None else [m for m in (*groups[chained][1], node) if m.op in CONTRACTIONS]
         if chained is not None and id(node) in thin and 1 < len(chain) <= MAX_CHAIN and thin.issuperset(map(id, chain)):
             place([*before, node], chained)
@@ -211,6 +230,8 @@ def _group(
         else:
             waiting.update(dict.fromkeys(node.outputs, node))
     flush(list(waiting))
+    for index in rolled.values():
+        groups[index][1].sort(key=lambda node: order[id(node)])
     return [(fused, list({id(node): node for node in members}.values())) for fused, members in groups]
 
 

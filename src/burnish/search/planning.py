@@ -112,7 +112,8 @@ class Planner:
         return self.verdict(source.as_pytorch(graph, rewrites=used))
 
     def _pays(self, name: str, changed: Graph) -> bool:
-        """Fused kernels gain by smaller contractions, whatever PyTorch's calls make of them. Other gains are raced."""
+        """Fused kernels gain by smaller contractions and by sorted scatters, whatever PyTorch's calls make of them.
+        Other gains are raced."""
         if time.monotonic() > self.deadline:
             self.exhausted = True
             return False
@@ -122,6 +123,8 @@ class Planner:
         if workshop.generates:
             if layout and sum(node.op.startswith("conv") for node in changed.nodes) == 1:
                 return False  # it converts its own input, and no other is there to gain
+            if name == rewrites.sort_scatter.__name__:
+                return True
             ceilings = workshop.ceilings(self.judge)
             before, after = (
                 contraction_seconds(cut(g, lambda _: False).calls, g, ceilings) for g in (self.graph, changed)

@@ -214,10 +214,10 @@ class Emitter(Builder):
 
     def load(self, load: Load, suffix: str = "", options: str = "") -> Tile:
         """Elements that are masked, or outside the tensor, read as zero."""
-        pointer, mask = self._address(load)
+        (pointer, mask), zero = self._address(load), 0.0 if load.tensor.meta.dtype == torch.float8_e4m3fn else 0
         if self.read_once is not None and self.read_once <= load.axes and not load.children:
             options += ', eviction_policy="evict_first"'
-        form, operands = ("tl.load({}, {}, 0", (pointer, mask)) if mask else ("tl.load({}", (pointer,))
+        form, operands = (f"tl.load({{}}, {{}}, {zero}", (pointer, mask)) if mask else ("tl.load({}", (pointer,))
         return self.define(f"{form}{options}){suffix}", *operands, name=load.tensor.name, wide=False)
 
     def store(self, place: Load, value: Expr, accumulates: bool = False, masks: Sequence[Tile] = ()) -> None:

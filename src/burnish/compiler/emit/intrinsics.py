@@ -141,6 +141,13 @@ def never_flushed(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def field_as_float(word: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """With the right exponent above them, the field's bits count in ones where they lie, so nothing is converted."""
+    bits = word & (2**BITS - 1 << SHIFT) | (150 - SHIFT << 23)
+    return bits.to(tl.float32, bitcast=True) - 2.0 ** (23 - SHIFT)
+
+
+@triton.jit
 def unbounded(index: tl.tensor) -> tl.tensor:
     """The same index. Told that it is small, LLVM divides pairs of them in 16 bits, which ptxas 12 miscompiles."""
     return index + tl.program_id(2) * 2**15

@@ -18,6 +18,7 @@ FORMS = {
     **{name: f"libdevice.{name}({{}}, {{}})" for name in ("pow", "atan2", "fmod")},
     **{name: f"{name}({{}})" for name in _INTRINSICS},
     **{name: f"{name}({{}}, {{}})" for name in ("maximum", "minimum", "exp_of_difference", "never_flushed")},
+    "field_as_float": "field_as_float({}, {}, {})",
     "neg": "-{}",
     "not": "~{}",
     "sqrt": "tl.sqrt_rn({})",
@@ -28,7 +29,7 @@ FORMS = {
     "to_float16": "{}.to(tl.float16).to(tl.float32)",
 }
 
-TAKES_LITERALS = frozenset([*_OPERATORS, "where", "maximum", "minimum"])
+TAKES_LITERALS = frozenset([*_OPERATORS, "where", "maximum", "minimum", "field_as_float"])
 """Operations in which a Python number takes the dtype of the tile beside it."""
 
 COLLAPSES = {"sum": "tl.sum", "prod": "prod_along", "max": "max_along", "min": "min_along"}
@@ -37,4 +38,4 @@ SCANS = {"sum": "tl.cumsum", "prod": "tl.cumprod"}
 
 
 def triton_type(dtype: torch.dtype) -> str:
-    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
+    return {torch.bool: "tl.int1", torch.float8_e4m3fn: "tl.float8e4nv"}.get(dtype, str(dtype).replace("torch.", "tl."))

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from burnish.compiler.ir.index import Axis, Index, weighted
+from burnish.compiler.ir.index import Axis, Index, Lookup, constant, weighted
 from burnish.compiler.ir.interned import Interned
 from burnish.problem.tensors import Meta
 
@@ -223,23 +223,61 @@ def op(name: str, *operands: Any) -> Expr:
 
 def _simplified(name: str, args: tuple[Expr, ...]) -> Expr | None:
     first, last = args[0], args[-1]
-    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "and": 1 if first.dtype == torch.bool else None}.get(
-        name
-    )
+    neutral = {
+        "add": 0,
+        "sub": 0,
+        "mul": 1,
+        "div": 1,
+        "or": 0,
+        "shift_left": 0,
+        "shift_right": 0,
+        "and": 1 if first.dtype == torch.bool else None,
+    }.get(name)
     if isinstance(last, Const) and last.value == neutral:
         return first
-    if isinstance(first, Const) and first.value == neutral and name not in ("sub", "div"):
+    if isinstance(first, Const) and first.value == neutral and name not in ("sub", "div", "shift_left", "shift_right"):
         return last
     if first.dtype == torch.bool and name in ("and", "or", "not"):
         decided = next((arg for arg in args if isinstance(arg, Const)), None)
         if decided is not None or (first is last and name != "not"):
             return const(not first.value, torch.bool) if name == "not" else decided or first  # type: ignore[attr-defined]
+    if len(args) == 2 and (a := as_index(first)) and (b := as_index(last)) and (found := _on_indices(name, a, b)):
+        return found if name in COMPARISONS else cast(found, first.dtype)
     if name in COMPARISONS and isinstance(first, Const) and isinstance(last, Const) and first.dtype != FLOAT:
         return const(getattr(operator, name)(first.value, last.value), torch.bool)
     if name == "where" and (isinstance(first, Const) or args[1] is last):
         return args[1] if isinstance(first, Const) and first.value else last
     if name in ("floor", "ceil", "trunc", "round") and (exact := _divided_exactly(first)) is not first:
         return Op(name, (exact,), FLOAT)
+    return None
+
+
+def as_index(value: Expr) -> Index | None:
+    """If it is an integer that follows from positions alone, and that 32 bits hold."""
+    if value.dtype not in (torch.int32, torch.int64):
+        return None
+    value = value.args[0] if isinstance(value, Op) and value.name == "cast" else value
+    found = value.index if isinstance(value, Position) else None
+    found = constant(value.value) if isinstance(value, Const) and type(value.value) is int else found
+    return found if found and not found.lookups() and max(map(abs, found.bounds)) < 2**30 else None
+
+
+def _on_indices(name: str, a: Index, b: Index) -> Expr | None:
+    """What a model works out from `arange` stays an index, whose bounds are known and which takes 32 bits."""
+    if name in COMPARISONS:
+        low, high = (a - b).bounds
+        outcomes = {getattr(operator, name)(difference, 0) for difference in (low, min(max(low, 0), high), high)}
+        return (
+            const(outcomes.pop(), torch.bool)
+            if len(outcomes) == 1
+            else Op(name, (position(a), position(b)), torch.bool)
+        )
+    if name in ("add", "sub"):
+        return position(a + b if name == "add" else a - b)
+    if name == "mul" and not b.terms:
+        return position(a * b.constant)
+    if name in ("truncated_div", "truncated_mod") and not b.terms and b.constant > 0 and a.bounds[0] >= 0:
+        return position(a // b.constant if name == "truncated_div" else a % b.constant)
     return None
 
 
@@ -255,10 +293,14 @@ def cast(value: Expr, dtype: torch.dtype) -> Expr:
     dtype = computed_as(dtype)
     if value.dtype == dtype:
         return value
-    if isinstance(value, Const) and (dtype in (FLOAT, torch.bool) or 0 <= value.value < 128):
+    if isinstance(value, Const) and (
+        dtype in (FLOAT, torch.bool) or 0 <= value.value < 128 or (as_index(value) and dtype.itemsize >= 4)
+    ):
         return const(value.value, dtype)
     if dtype == torch.bool:
         return op("ne", value, 0)
+    if isinstance(value, Op) and as_index(value):
+        return cast(value.args[0], dtype)
     return Op("cast", (value if dtype == FLOAT else _divided_exactly(value),), dtype)
 
 
@@ -343,7 +385,11 @@ def rewriter(axes: Mapping[Axis, Index], leaf: Callable[[Any], Expr] = lambda no
 
     @functools.cache
     def index(old: Index) -> Index:
-        return old.mapped(lambda axis: axes.get(axis, axis.index), visit)
+        new = old.mapped(lambda axis: axes.get(axis, axis.index), visit)
+        for atom, scale in new.terms:
+            if isinstance(atom, Lookup) and (known := as_index(atom.value)) and known.within(atom.extent):
+                new += (known - atom.index) * scale
+        return new
 
     @functools.cache
     def visit(node: Expr) -> Expr:
@@ -354,6 +400,8 @@ def rewriter(axes: Mapping[Axis, Index], leaf: Callable[[Any], Expr] = lambda no
                 return leaf(Load(node.tensor, tuple(map(index, node.indices))))
             case Op(name="cast"):
                 return cast(visit(node.args[0]), node.dtype)
+            case Op(name="field_as_float"):
+                return Op(node.name, tuple(map(visit, node.args)), node.dtype)
             case Op():
                 return op(node.name, *map(visit, node.args))
             case Reduce():
@@ -399,6 +447,21 @@ class Stage:
     def reduction(self) -> Reduce | Scan | None:
         """A stage has at most one."""
         return next((node for node in walk([self.value]) if isinstance(node, (Reduce, Scan))), None)
+
+    @property
+    def length(self) -> Expr | None:
+        """If it sums the terms before a length that is read for each place along its first axis."""
+        match self.reduction:
+            case Reduce(
+                kind="sum", over=(k,), state=(Op(name="where", args=(Op(name="lt") as test, _, Const(value=0))),)
+            ):
+                place, length = test.args
+                return (
+                    length
+                    if place is position(k.index) and length.axes == set(self.axes[:1]) and find(Load, length)
+                    else None
+                )
+        return None
 
     def value_at(self, indices: Sequence[Index]) -> Expr:
         return rewrite(self.value, dict(zip(self.axes, indices)))

@@ -17,7 +17,7 @@ from burnish.problem.tensors import Meta
 from burnish.torch_private import OpOverload, TorchDispatchMode, pytree
 
 DTYPES = (
-    *(torch.float32, torch.bfloat16, torch.float16),
+    *(torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 )
 
@@ -60,6 +60,7 @@ class Lowering(TorchDispatchMode):
         self.tf32_products, self.tf32_convolutions = tf32
         self.packing = packing
         self.stages: list[Stage] = []
+        self.checked: dict[tuple[Tensor, int], Tensor] = {}  # indices that are known to be within an extent
         self.convolutions: list[Geometry] = []
         self.tensors: dict[str, Tensor] = {}  # by their names in the graph
         self.node: Node | None = None
@@ -84,11 +85,12 @@ class Lowering(TorchDispatchMode):
         assert self.node is not None
         axes = axes_for(meta.shape) if axes is None else axes
         target = Tensor(self.names.fresh(self.node.op), Meta.dense(_checked(meta).shape, meta.dtype))
-        self.stages.append(Stage(target, axes, cast(value(indices_of(axes)), meta.dtype)))
+        element = cast(value(indices_of(axes)), meta.dtype)
+        self.stages.append(Stage(target, axes, element))
         return target
 
     def pin(self, name: str, meta: Meta, value: Callable[[tuple[Index, ...]], Expr]) -> Tensor:
-        """A factor that is stored, ready for the tensor cores, whatever inlining would do."""
+        """A tensor that is stored whatever inlining would do. fp32 is rounded for the tensor cores."""
         axes, tf32 = axes_for(meta.shape), meta.dtype == torch.float32
         target = Tensor(self.names.fresh(name), meta, holds_tf32=tf32)
         element = value(indices_of(axes))
@@ -102,6 +104,10 @@ class Lowering(TorchDispatchMode):
         needed = [name for name in node.outputs if not node.unpacks or name in self.readers]
         if any(name not in metas or not metas[name].numel for name in (*node.reads, *needed)):
             raise Unsupported("a tensor is empty, or its shape depends on values")
+        if any(metas[name].dtype == torch.float8_e4m3fn for name in needed) and not (
+            node.is_view or node.op == "index"
+        ):
+            raise Unsupported("fp8 is read, but never rounded to")
         self.node, self._private = node, set()
         args, kwargs = on_meta(self.graph, node)
         stand_ins = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

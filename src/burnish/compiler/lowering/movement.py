@@ -12,6 +12,7 @@ from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, 
 from burnish.problem.tensors import Meta
 
 At = tuple[Index, ...]
+MIN_FETCHED = 1024
 
 
 def replaced(at: Sequence[Index], dim: int, index: Index) -> At:
@@ -119,6 +120,19 @@ def _lookup(indices: Tensor, at: Sequence[Index], extent: int) -> Index:
     return Lookup(broadcast(indices, at, indices.meta.dtype), extent, True).index
 
 
+def _row_lookup(lowering: Lowering, out: Meta, indices: Tensor, at: Sequence[Index], extent: int) -> Index:
+    """Indices that are frozen, or that each fetch much, are checked beforehand. A loop with checks in it is slow."""
+    fetches, frozen = out.numel // indices.meta.numel, indices.name in lowering.graph.weights
+    if fetches < (2 if frozen else MIN_FETCHED):
+        return _lookup(indices, at, extent)
+    if (indices, extent) not in lowering.checked:
+        meta = Meta.dense(indices.shape, torch.int32)
+        lowering.checked[indices, extent] = lowering.pin(
+            "valid", meta, lambda own: position(_lookup(indices, own, extent))
+        )
+    return Lookup(broadcast(lowering.checked[indices, extent], at, torch.int32), extent, False).index
+
+
 @rule("gather")
 def _gather(lowering: Lowering, out: Meta, x: Tensor, dim: int, indices: Tensor, _: bool) -> Tensor:
     if not x.shape:
@@ -134,7 +148,12 @@ def _index(lowering: Lowering, out: Meta, x: Tensor, indices: list[Tensor | None
 
     def value(at: At) -> Expr:
         shared, others = at[first : first + rank], iter((*at[:first], *at[first + rank :]))
-        return x[[_lookup(chosen[d], shared, size) if d in chosen else next(others) for d, size in enumerate(x.shape)]]
+        return x[
+            [
+                _row_lookup(lowering, out, chosen[d], shared, size) if d in chosen else next(others)
+                for d, size in enumerate(x.shape)
+            ]
+        ]
 
     return lowering.define(out, value)
 
@@ -143,7 +162,9 @@ def _index(lowering: Lowering, out: Meta, x: Tensor, indices: list[Tensor | None
 def _index_select(lowering: Lowering, out: Meta, x: Tensor, dim: int, indices: Tensor) -> Tensor:
     if not x.shape:
         raise Unsupported("a selection from a scalar")
-    return lowering.define(out, lambda at: x[replaced(at, dim, _lookup(indices, [at[dim]], x.shape[dim]))])
+    return lowering.define(
+        out, lambda at: x[replaced(at, dim, _row_lookup(lowering, out, indices, [at[dim]], x.shape[dim]))]
+    )
 
 
 def _indexed_store(lowering: Lowering, target: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Scan, Tensor, axes_for, cast, computed_as, const, op, position
-from burnish.compiler.ir.index import Axis, Index, constant, unflatten
+from burnish.compiler.ir.index import Axis, Index, Lookup, constant, unflatten
 from burnish.compiler.ir.reductions import State, identity, softmax_shift
 from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
 from burnish.compiler.lowering.movement import At, padded
@@ -140,6 +140,22 @@ def _logsumexp(lowering: Lowering, out: Meta, x: Tensor, dims: list[int], _: boo
 
     along = Along(x, dims)
     return along.finish(lowering, out, _softmax_parts(lowering, along), value)
+
+
+@rule("segment_reduce")
+def _segment_sum(lowering: Lowering, out: Meta, x: Tensor, kind: str, *options: Any) -> Tensor:
+    _, _, offsets, dim, unchecked, initial = options
+    if kind != "sum" or offsets is None or dim or not unchecked or initial:
+        raise Unsupported("only sums between trusted offsets")
+
+    def state(at: At, within: At) -> State:
+        first, end = (cast(offsets[(at[0] + step,)], torch.int32) for step in (0, 1))
+        used = op("lt", position(within[0]), end - first)
+        place = op("minimum", first + op("where", used, position(within[0]), 0), x.shape[0] - 1)
+        return (op("where", used, x[(Lookup(place, x.shape[0], False).index, *at[1:])], 0.0),)
+
+    (total,) = reduce_over(lowering, "sum", out.shape, x.shape[:1], state)
+    return lowering.define(out, lambda at: total[at])
 
 
 def _scan(kind: str, lowering: Lowering, out: Meta, x: Tensor, dim: int, _: Any) -> Tensor:

@@ -11,19 +11,19 @@ from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member, ProductGroup
-from burnish.compiler.ir.expr import FLOAT, Reduce, Stage, Tensor, cast, find, op
+from burnish.compiler.ir.expr import FLOAT, Reduce, Stage, Tensor, cast, find
 from burnish.compiler.ir.index import Axis, Index, constant
 from burnish.compiler.monotone import extrema_first
+from burnish.compiler.skeletons import repairs
 from burnish.compiler.skeletons.blocks import blocks_of
 from burnish.compiler.skeletons.main_loop import MainLoop, ProductSchedule
 from burnish.compiler.skeletons.operands import Operand
 from burnish.compiler.skeletons.partials import Deferred, Running, divide, finishing, partial_tensors
 from burnish.compiler.skeletons.unfolding import unfolded
-from burnish.compiler.tiling import Strip, power_of_two
+from burnish.compiler.tiling import Strip
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
 from burnish.problem.candidate import REPAIR
-from burnish.problem.tensors import Meta
 
 
 def lower(
@@ -56,7 +56,7 @@ def lower(
         stages = deferred.stages
     if not main.loop.can_fail:
         return [main.emit(stored, deferred, None)], stages
-    failed = Tensor(names.fresh("failed"), Meta.dense((main.count,), torch.int8))
+    failed = repairs.flags_for(main.count, names)
     plain = replace(
         schedule, persistent=0, lanes=False, tma_store=False, warps=max(schedule.warps, 8 * (schedule.m > 64))
     )
@@ -108,27 +108,13 @@ class _Contraction:
         with e.each_tile(self.count, ", flatten=True") as tile:
             failures = self._tile(tile, stored, deferred)
             if failed and failures:
-                flag = e.collapse(failures, failures.dims, "max", torch.int32)
-                e.effect("tl.store({} + {}, {})", e.parameter(failed), tile, flag)
-                self.kernel.writes.append(failed)
+                repairs.report(e, failed, tile, failures)
         return self.kernel
 
     def emit_repair(self, stored: Sequence[Member], deferred: Deferred, failed: Tensor) -> Kernel:
-        """As a kernel of its own, the slow path costs the fast one no registers, and does not stop its pipelining."""
-        e, share = self.emitter, math.ceil(self.count / (2 * self.card.processors))
-        self.exact, self.kernel.programs = True, math.ceil(self.count / share)
-        self.kernel.summary = (
-            "Redoes in plain fp32 the rare tiles with an infinity, a NaN or a range too wide for fp16."
-        )
-        first, flags = e.define("tl.program_id(0) * {}", share, name="first"), e.parameter(failed)
-        end = e.define("tl.minimum({} + {}, {})", first, share, self.count, name="end")
-        own = e.define("{} + tl.arange(0, {})", first, power_of_two(share), name="tiles")
-        with (
-            e.block("tl.max(tl.load({0} + {1}, {1} < {2}, 0)) > 0", flags, own, end),
-            e.block("range({}, {})", first, end, variable="tile") as tile,
-            e.block("tl.load({} + {}) > 0", flags, tile),
-        ):
-            self._tile(e.define("{}", tile, here=True), stored, deferred)
+        self.exact = True
+        with repairs.each_failed_tile(self.emitter, failed, self.card) as tile:
+            self._tile(tile, stored, deferred)
         return self.kernel
 
     def _tile(self, tile: Tile, stored: Sequence[Member], deferred: Deferred) -> Tile | None:
@@ -169,8 +155,7 @@ class _Contraction:
                 "(~(tl.abs(tl.sum({})) < float('inf'))).to(tl.int32)", total, name="failure", dims=frozenset()
             )
         peak = e.hold(e.collapse(e.define("tl.abs({})", total), e.patch, "max", FLOAT), FLOAT, floor.axes)
-        failed = op("not", op("lt", peak, math.inf)) | (op("gt", peak, 0.0) & op("lt", peak, floor))
-        flags = e.tile(cast(failed, torch.int32))
+        flags = e.tile(cast(repairs.fails(peak, floor), torch.int32))
         return e.collapse(flags, flags.dims, "max", torch.int32)
 
     def _locate(self, tile: Tile) -> None:

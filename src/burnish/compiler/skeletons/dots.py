@@ -1,33 +1,64 @@
 """Evaluating nested reductions on tiles of rows, with those that are products of two factors as dots."""
 
+import math
+
 import torch
 
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
-from burnish.compiler.ir.expr import FLOAT, Expr, Load, Op, Reduce, find, op, plain_load, rewrite
+from burnish.compiler.ir.expr import FLOAT, Expr, Load, Op, Reduce, cast, const, find, op, plain_load, rewrite, rounded
 from burnish.compiler.ir.index import Axis
-from burnish.compiler.product import precision_of
+from burnish.compiler.product import LOW_SCALE, precision_of
 from burnish.compiler.skeletons.blocks import blocks_of
+from burnish.compiler.skeletons.operands import Operand
+from burnish.compiler.skeletons.repairs import fails
 from burnish.compiler.streams import factors_of
 from burnish.compiler.tiling import power_of_two
 
 MIN_DOT = 16
+Operands = dict[tuple[Expr, Axis], Operand]
+"""Right factors as fp16 halves, by the factor and the axis of the sum."""
+
+
+def dot_dtype(factors: tuple[Expr, Expr]) -> torch.dtype | None:
+    """What the tensor cores may take them as, where fp32 stands for TF32. None if they need all their bits."""
+    if all(isinstance(factor, Op) and factor.name == "to_tf32" for factor in factors):
+        return FLOAT
+    left, right = (precision_of(factor)[0] for factor in factors)
+    return left if left == right != FLOAT else None
 
 
 class DotEmitter(Emitter):
     """Rows lie along the first dimension and the `axes` along the second. A dot's right factor has two of those, so
     each has a twin along the first."""
 
-    def __init__(self, kernel: Kernel, row: Axis, axes: frozenset[Axis], copies: bool) -> None:
-        """With `copies`, blocks that a loop steps through come by TMA where they can."""
+    def __init__(self, kernel: Kernel, row: Axis, axes: frozenset[Axis], copies: bool, operands: Operands) -> None:
+        """With `copies`, stepped blocks come by TMA where they can. A plain fp32 dot is three
+        in fp16 if `operands` has its right factor, and else three in TF32."""
         super().__init__(kernel, 2)
-        self.row, self.copies = row, copies
+        self.row, self.copies, self.operands = row, copies, operands
+        self.failures: Tile | None = None  # for each row, whether fp16 has failed it
+        self.anchor = literal(0)
         self.twins = {axis: Axis(f"{axis.name}_down", axis.extent) for axis in axes}
         self.blocks: dict[Axis, tuple[int, Tile]] = {}  # the size and the start of each
 
-    def bind_whole(self, axis: Axis) -> None:
-        block = max(power_of_two(axis.extent), MIN_DOT)
+    def begin_tile(self) -> None:
+        self.anchor = Tile("0", depth=self.depth, literal=True)
+        if self.operands:
+            rows = self.bindings[self.row].size or literal(1)
+            self.failures = self.define(
+                "tl.zeros(({}, 1), tl.int32)", rows, name="failures", dims=frozenset([0]), here=True
+            )
+
+    def _address(self, load: Load) -> tuple[Tile, Tile | None]:
+        """Vectors are read again for each tile. Kept from one to the next, as weights are, they would fill registers."""
+        pointer, mask = super()._address(load)
+        moves = pointer.dims == {1} and pointer.depth < self.anchor.depth
+        return self.define("{0}", pointer, self.anchor, hint="address") if moves else pointer, mask
+
+    def bind_whole(self, axis: Axis, least: int = MIN_DOT) -> None:
+        block = max(power_of_two(axis.extent), least)
         self._bind_twins(axis, block, self.constant(f"WIDTH_{axis.extent}", block), None)
 
     def bind_step(self, axis: Axis, block: int, start: Tile) -> None:
@@ -49,22 +80,39 @@ class DotEmitter(Emitter):
     def _dot(self, reduce: Reduce, before: Tile | None) -> Tile:
         factors, (k,), (other,) = factors_of(reduce, self.row), reduce.over, reduce.axes & self.twins.keys()
         assert factors is not None
-        (left_dtype, left), (dtype, right) = map(precision_of, factors)
-        tf32 = all(isinstance(factor, Op) and factor.name == "to_tf32" for factor in factors)
-        if left_dtype != dtype or tf32:
-            dtype, (left, right) = FLOAT, factors
-        tiles = [self._left(left, k, dtype), self._right(right, k, other, dtype)]
-        if dtype != FLOAT or tf32:
-            form = "tl.dot({}, {}" + ", {}" * bool(before) + ', input_precision="tf32"' * tf32 + ")"
-            tile = self.define(form, *tiles, *[before] * bool(before), name="product")  # type: ignore[list-item]
+        if operand := self.operands.get((factors[1], k)):
+            tile = self._split_dot(factors[0], operand, k, other)
+        elif (dtype := dot_dtype(factors)) is None:
+            tiles = self._left(self._zero_beyond(factors[0], k), k, FLOAT), self._right(factors[1], k, other, FLOAT)
+            tile = self.define('tl.dot({}, {}, input_precision="tf32x3")', *tiles, name="product")
+        else:
+            left, right = factors if dtype == FLOAT else (precision_of(factor)[1] for factor in factors)
+            form = "tl.dot({}, {}" + ", {}" * bool(before) + ', input_precision="tf32"' * (dtype == FLOAT) + ")"
+            tiles = self._left(self._zero_beyond(left, k), k, dtype), self._right(right, k, other, dtype)
+            tile = self.define(form, *tiles, *([before] if before else []), name="product")
             # With no other dot in the loop, nothing else would wait for this one.
-            return (
-                self.define("settled({})", tile)
-                if before and not find(Reduce, left) and not isinstance(left, Load)
-                else tile
-            )
-        tile = self.define('tl.dot({}, {}, input_precision="tf32x3")', *tiles, name="product")
-        return self.define("tl.fma({}, 1.0, {})", tile, before) if before else tile
+            alone = before and not find(Reduce, left) and not isinstance(left, Load)
+            return self.define("settled({})", tile) if alone else tile
+        return self.define("tl.fma({}, 1.0, {})", tile, before) if before else tile  # the tensor cores would truncate
+
+    def _split_dot(self, left: Expr, right: Operand, k: Axis, other: Axis) -> Tile:
+        """Each row is scaled by its largest element, unless it is known to lie below one and to reach it."""
+        value, weighs = self._zero_beyond(left, k), isinstance(left, Op) and left.name == "exp_of_difference"
+        scale = const(2.0**14, FLOAT) if weighs else op("float16_scale", Reduce("max", (k,), (op("abs", value),), 0))
+        scaled = value * scale
+        high = self._left(scaled, k, torch.float16)
+        low = self._left((scaled - rounded(scaled, torch.float16)) * LOW_SCALE, k, torch.float16)
+        right_high, right_low = (self._right(half, k, other, torch.float16) for half in right.halves)
+        small = self.define("tl.dot({}, {}, tl.dot({}, {}))", high, right_low, low, right_high, name="small_terms")
+        total = self.define(
+            "tl.dot({}, {}, {} * (1 / {}))", high, right_high, small, literal(LOW_SCALE), name="product"
+        )
+        peak = self.hold(self.collapse(self.define("tl.abs({})", total), [1], "max", FLOAT), FLOAT, self.row.axes)
+        failed = cast(fails(peak, None if weighs else const(8 * math.sqrt(k.extent), FLOAT)), torch.int32)
+        assert self.failures is not None
+        self.update([self.failures], [self.define("{} | {}", self.current(self.failures), self.tile(failed))])
+        unscale = const(2.0**-14, FLOAT) if weighs else op("exact_inverse", scale)
+        return self.tile(self.hold(total, FLOAT, frozenset([self.row, other])) * unscale * right.unscale)
 
     def _zero_beyond(self, value: Expr, k: Axis) -> Expr:
         mask = self.mask(k.axes)
@@ -72,7 +120,7 @@ class DotEmitter(Emitter):
         return value if mask is None or loaded else op("where", self.hold(mask, torch.bool, k.axes), value, 0.0)
 
     def _left(self, value: Expr, k: Axis, dtype: torch.dtype) -> Tile:
-        tile = self.stored_as(self._zero_beyond(value, k), dtype)
+        tile = self.stored_as(value, dtype)
         sizes = (self.bindings[self.row].size, self.bindings[k].size)
         return (
             tile

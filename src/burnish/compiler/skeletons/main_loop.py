@@ -17,7 +17,7 @@ from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, cast, op, plain_
 from burnish.compiler.ir.index import Axis, Index, constant
 from burnish.compiler.product import LOW_SCALE, Product
 from burnish.compiler.skeletons.blocks import blocks_of
-from burnish.compiler.skeletons.operands import Operand
+from burnish.compiler.skeletons.operands import Operand, Words
 from burnish.compiler.skeletons.skipping import live_steps
 from burnish.compiler.tiling import Tiling
 from burnish.device.cards import Card
@@ -44,10 +44,11 @@ class ProductSchedule:
     persistent: int = 0  # how many programs on each multiprocessor loop over all the tiles
     tma_store: bool = False
     apart: bool = False  # whether leading phases get tiles of their own, which skip the taps that they do not use
+    fields: int = 1  # how many blocks of K one word of quantised weights holds
 
     def depth(self, k: int) -> int:
         """How much of K one program covers."""
-        return math.ceil(k / self.splits / self.k) * self.k
+        return math.ceil(k / self.splits / (self.k * self.fields)) * self.k * self.fields
 
 
 class MainLoop:
@@ -114,7 +115,9 @@ class MainLoop:
             end = e.define("tl.minimum({}, {} * {})", end, live[1], self.schedule.k, name="end_k")
         return first, end
 
-    def _block_of(self, value: Expr, side: int, start: Tile, taps: Mapping[Axis, Index]) -> Tile:
+    def _block_of(
+        self, value: Expr, side: int, start: Tile, taps: Mapping[Axis, Index], overhangs: bool = False
+    ) -> Tile:
         """A factor's block, as [M, K] on the left and as [K, N] on the right."""
         e, k = self.emitter, self.tiling.run
         size = e.constant("BLOCK_K", self.schedule.k)
@@ -132,7 +135,7 @@ class MainLoop:
             form += ".T" * (k_last == (side == 1))
             return e.define(form, descriptor, *tiles, name=found.load.tensor.name, dims=frozenset([0, 1]))
         own = Axis("k", k.extent)
-        e.bind_block(own, 1 - side, size, start, k.extent % self.schedule.k != 0)
+        e.bind_block(own, 1 - side, size, start, overhangs or k.extent % self.schedule.k != 0)
         value = rewrite(self._on_tile(value), {**taps, k: own.index})
         if (mask := e.mask(own.axes)) is not None and plain_load(value) is None:
             value = op("where", e.hold(mask, torch.bool, own.axes), value, 0.0)
@@ -168,6 +171,8 @@ class MainLoop:
 
     def fast_total(self) -> Tile:
         """This is still in the factors' scaled units."""
+        if words := self.operands[0].words:
+            return self._coded_total(words)
         return self._unrolled_total() if self.schedule.sweep > 1 else self._looped_total()
 
     @contextlib.contextmanager
@@ -209,6 +214,22 @@ class MainLoop:
                 e.update(variables, [e.define("settled({})", total) if waits else total])
         large, *rest = (self._held(e.current(variable)) for variable in variables)
         return e.tile(large + rest[0] * (1 / LOW_SCALE) if split else large)
+
+    def _coded_total(self, words: Words) -> Tile:
+        """Each step loads one block of words, and takes a dot with each field."""
+        e, (weights, tokens), variable = self.emitter, self.operands, self._zeros("total")
+        size, span = e.constant("BLOCK_K", self.schedule.k), self.schedule.k * self.schedule.fields
+        with e.block("range({}, {}, {})", *self._k_range(), span, variable="start_k") as start:
+            e.bind(words.step, e.define("{} // {}", start, span, name="step"))
+            e.bind_block(words.place, 1, size, None, False)
+            e.remember(words.token, e.define("{}", e.tile(words.load), here=True))
+            total = e.current(variable)
+            for number, field in enumerate(weights.halves):
+                first = e.define("{} + {}", start, number * self.schedule.k, hint="start_k")
+                right = self._block_of(tokens.halves[0], 1, first, {}, self.product.k.extent % span != 0)
+                total = self._dot(e.stored_as(field, self.dot_dtype), right, total, "total")
+            e.update([variable], [e.define("settled({})", total) if self.on_warp_groups else total])
+        return e.current(variable)
 
     def _unrolled_total(self) -> Tile:
         """Triton pipelines only the innermost loop, and that should be the sweep."""

@@ -11,20 +11,24 @@ from dataclasses import dataclass
 
 import torch
 
+from burnish.compiler.codes import Codes
 from burnish.compiler.ir.expr import (
     FLOAT,
     Expr,
+    Held,
     Load,
     Reduce,
     Stage,
     Tensor,
     cast,
+    const,
     find,
+    inside,
     op,
     rewrite,
     rounded,
 )
-from burnish.compiler.ir.index import Axis
+from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.product import LOW_SCALE, Product
 from burnish.compiler.skeletons.blocks import blocks_of
 from burnish.compiler.tiling import ALIGNMENT, Tiling
@@ -33,16 +37,32 @@ from burnish.problem.tensors import Meta
 
 
 @dataclass(frozen=True)
+class Words:
+    """Repacked codes. An operand's fields are in these axes, and see the word as `token`."""
+
+    load: Expr
+    token: Expr
+    step: Axis
+    place: Axis
+
+
+@dataclass(frozen=True)
 class Operand:
     """One factor, in the product's axes."""
 
-    halves: tuple[Expr, ...]  # the factor itself, or its high and low halves
+    halves: tuple[Expr, ...]  # the factor itself, or its high and low halves, or one for each field of its words
     unscale: Expr | None = None
     risk: Expr | None = None
+    words: Words | None = None
 
     @property
     def tensors(self) -> set[Tensor]:
-        return {load.tensor for load in find(Load, *filter(None, (*self.halves, self.unscale, self.risk)))}
+        return {
+            load.tensor
+            for load in find(
+                Load, *filter(None, (*self.halves, self.unscale, self.risk, self.words and self.words.load))
+            )
+        }
 
 
 def is_tf32(value: Expr) -> bool:
@@ -58,8 +78,8 @@ def can_pack(product: Product, value: Expr, side: Axis) -> bool:
 class Packer:
     """Writes the stages that store factors, with rows aligned and contiguous along K."""
 
-    def __init__(self, product: Product, names: Names) -> None:
-        self.product, self.names = product, names
+    def __init__(self, names: Names) -> None:
+        self.names = names
         self.stages: list[Stage] = []
 
     def _store(self, name: str, value: Expr, axes: tuple[Axis, ...], dtype: torch.dtype) -> Load:
@@ -67,13 +87,14 @@ class Packer:
         step = 128 // dtype.itemsize if len(axes) >= 3 and shape[-1] > 64 else ALIGNMENT // dtype.itemsize
         strides = Meta.dense((*shape[:-1], math.ceil(shape[-1] / step) * step), dtype).strides
         target = Tensor(self.names.fresh(name), Meta(shape, strides, dtype))
-        own = {axis: Axis(axis.name, axis.extent) for axis in (*axes, self.product.k)}
+        own = {
+            axis: Axis(axis.name, axis.extent) for axis in (*axes, *(total.over[0] for total in find(Reduce, value)))
+        }
         value = rewrite(value, {old: new.index for old, new in own.items()})
         self.stages.append(Stage(target, tuple(own[axis] for axis in axes), value))
         return target[[axis.index for axis in axes]]
 
-    def plain(self, value: Expr, side: Axis, pack: bool) -> Operand:
-        product = self.product
+    def plain(self, product: Product, value: Expr, side: Axis, pack: bool) -> Operand:
         found = blocks_of(value, {side: 1, product.k: 1}, product.dtype)
         if product.tf32 and not is_tf32(value):
             value, found = op("to_tf32", value), None
@@ -81,17 +102,43 @@ class Packer:
             return Operand((value,))
         return Operand((self._store(f"{_name(value)}_packed", value, (product.batch, side, product.k), product.dtype),))
 
-    def tiled(self, value: Expr, tiling: Tiling, dim: int) -> Operand:
+    def tiled(self, product: Product, value: Expr, tiling: Tiling, dim: int) -> Operand:
         """Each tile's rows together. Triton takes a box of several axes through registers, which is slower."""
-        product = self.product
         value = op("to_tf32", value) if product.tf32 and not is_tf32(value) else value
         pieces = {axis: index for axis, index in tiling.mapping.items() if axis is not product.k}
         value = rewrite(rewrite(value, pieces), tiling.along_lanes(dim))
         axes = (product.batch, *(strip.tile for strip in tiling.sides[dim]), tiling.lanes[dim], product.k)
         return Operand((self._store(f"{_name(value)}_tiled", value, axes, product.dtype),))
 
-    def split(self, value: Expr, side: Axis) -> Operand:
-        name, k, rows = _name(value), self.product.k, (self.product.batch, side)
+    def coded(self, product: Product, codes: Codes, block: int) -> Operand:
+        """The left factor. Field f of the word at place j of a step holds the code at f * block + j."""
+        step, place = Axis("step", math.ceil(product.k.extent / (block * codes.fields))), Axis("k", block)
+        along = Axis("word", step.extent * block)
+
+        def k(field: int) -> Index:
+            return (step.index * codes.fields + field) * block + place.index
+
+        word: Expr = const(0, torch.int32)
+        for field in range(codes.fields):
+            code = op(
+                "where",
+                inside(k(field), product.k.extent),
+                cast(rewrite(codes.value, {product.k: k(field)}), torch.int32),
+                0,
+            )
+            word |= op("shift_left", code, field * 32 // codes.fields)
+        word = rewrite(word, {step: along.index // block, place: along.index % block})
+        words = self._store(f"{_name(codes.value)}_words", word, (product.batch, product.m, along), torch.int32)
+        word = rewrite(words, {along: step.index * block + place.index})
+        token = Held(codes, torch.int32, frozenset())
+        fields = (
+            rewrite(codes.field(product.left, token, field), {product.k: k(field) % product.k.extent})
+            for field in range(codes.fields)
+        )
+        return Operand(tuple(fields), words=Words(word, token, step, place))
+
+    def split(self, value: Expr, rows: tuple[Axis, ...], k: Axis) -> Operand:
+        name = _name(value)
         largest = self._store(f"{name}_largest", Reduce("max", (k,), (op("abs", value),), 0), rows, FLOAT)
         scale = op("float16_scale", largest)
         scaled = value * scale

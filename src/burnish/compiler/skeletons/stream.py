@@ -3,24 +3,27 @@
 import contextlib
 import functools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from burnish.compiler import support
 from burnish.compiler.emit.builder import literal
-from burnish.compiler.emit.tiles import Kernel
+from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.inlining import unrolled
-from burnish.compiler.ir.expr import Expr, Reduce, Stage, Tensor, find, indices_of, op, rewrite
+from burnish.compiler.ir.expr import Expr, Load, Reduce, Stage, Tensor, find, indices_of, op, rewrite
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.reductions import softmax_shift
 from burnish.compiler.online import in_one_pass, peak_of, so_far
-from burnish.compiler.skeletons.dots import DotEmitter
+from burnish.compiler.skeletons import repairs
+from burnish.compiler.skeletons.dots import DotEmitter, Operands, dot_dtype
+from burnish.compiler.skeletons.operands import Packer
 from burnish.compiler.skeletons.partials import Running
 from burnish.compiler.skeletons.skipping import live_steps
-from burnish.compiler.streams import StreamGroup
+from burnish.compiler.streams import StreamGroup, factors_of
 from burnish.compiler.tiling import Strip
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
+from burnish.problem.candidate import REPAIR
 from burnish.problem.tensors import Meta
 
 
@@ -41,6 +44,7 @@ class Passes:
 
     def __init__(self, group: StreamGroup, needed: Container[Tensor], whole: int) -> None:
         self.group = group
+        self.operands: Operands = {}
         stored = [member for tensor, member in group.members.items() if tensor in needed]
         reductions = find(Reduce, *(member.value for member in stored))
         self.axes = list(dict.fromkeys([group.column, *(reduce.over[0] for reduce in reductions)]))
@@ -64,6 +68,17 @@ class Passes:
         keys = dict.fromkeys(sorted(((level, r.over[0]) for r, level in depths.items()), key=lambda key: key[0]))
         self.loops = [[r for r, level in depths.items() if (level, r.over[0]) == key] for key in keys]
 
+    def split_factors(self, names: Names, kept: set[Tensor]) -> list[Stage]:
+        """Stages that store the right factor of each plain fp32 dot as fp16 halves."""
+        packer, group = Packer(names), self.group
+        for reduce in find(Reduce, *(member.value for member in self.stored)):
+            factors, other = factors_of(reduce, group.row), reduce.axes.intersection(self.axes)
+            if factors and other and dot_dtype(factors) is None and (factors[1], reduce.over[0]) not in self.operands:
+                rows = (*(axis for axis in group.fixed if axis in factors[1].axes), *other)
+                self.operands[factors[1], reduce.over[0]] = operand = packer.split(factors[1], rows, reduce.over[0])
+                kept.update(operand.tensors)
+        return packer.stages
+
     def _along_streams(self, roots: Sequence[Expr]) -> list[Reduce]:
         return [reduce.parts[0] for reduce in find(Reduce, *roots) if reduce.over[0] in self.streamed]
 
@@ -77,25 +92,41 @@ class Passes:
         return self.loops[0][0].over[0] if simple and find(Reduce, root)[-1].over[0] in self.streamed else None
 
 
-def lower(passes: Passes, schedule: StreamSchedule, card: Card, name: str, names: Names) -> tuple[Kernel, list[Stage]]:
-    """The kernel, and the stages that merge its parts."""
-    stream = _Stream(passes, schedule, card, name)
-    with stream.each_tile():
-        for loop in passes.loops:
-            stream.reduce(loop)
-        if stream.part.extent > 1 and passes.shareable is not passes.group.column:
-            return stream.kernel, stream.store_parts(names)
-        stream.store()
-    return stream.kernel, []
+def lower(
+    passes: Passes, schedule: StreamSchedule, card: Card, name: str, names: Names
+) -> tuple[list[Kernel], list[Stage]]:
+    """The kernels, and the stages that merge their parts."""
+    main = _Stream(passes, schedule, card, name, passes.operands)
+    failed = repairs.flags_for(main.count, names) if passes.operands else None
+    parts, stages = main.merging(names)
+    with main.emitter.each_tile(main.count, ", disable_licm=True") as tile:
+        main.emit(tile, parts)
+        if failed and main.emitter.failures:
+            repairs.report(main.emitter, failed, tile, main.emitter.current(main.emitter.failures))
+    if failed is None:
+        return [main.kernel], stages
+    plain = replace(schedule, persistent=0, stages=1, tma=False)
+    repair = _Stream(passes, plain, card, names.fresh(f"{name}{REPAIR}"), {}, main.part)
+    with repairs.each_failed_tile(repair.emitter, failed, card) as tile:
+        repair.emit(tile, parts)
+    return [main.kernel, repair.kernel], stages
 
 
 class _Stream:
-    def __init__(self, passes: Passes, schedule: StreamSchedule, card: Card, name: str) -> None:
+    def __init__(
+        self,
+        passes: Passes,
+        schedule: StreamSchedule,
+        card: Card,
+        name: str,
+        operands: Operands,
+        part: Axis | None = None,
+    ) -> None:
         self.passes, self.group, self.schedule = passes, passes.group, schedule
         self.rows = Strip(self.group.row, schedule.rows, schedule.rows)
         shared = passes.shareable if schedule.parts > 1 else None
         self.share = math.ceil(shared.extent / schedule.parts / schedule.step) * schedule.step if shared else 0
-        self.part = Axis("part", math.ceil(shared.extent / self.share) if shared else 1)
+        self.part = part or Axis("part", math.ceil(shared.extent / self.share) if shared else 1)
         self.tiles = (self.rows.tile, self.part, *self.group.fixed[::-1])
         self.count = math.prod(axis.extent for axis in self.tiles)
         results = ", ".join(member.stage.target.name for member in passes.stored)
@@ -103,19 +134,24 @@ class _Stream:
         self.kernel = Kernel(name, summary, min(self.count, card.processors * schedule.persistent or self.count))
         self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
         copies = schedule.tma and card.has_tma and schedule.rows >= 64
-        self.emitter = DotEmitter(self.kernel, self.group.row, frozenset(passes.axes), copies)
+        self.emitter = DotEmitter(self.kernel, self.group.row, frozenset(passes.axes), copies, operands)
 
-    @contextlib.contextmanager
-    def each_tile(self) -> Iterator[None]:
+    def emit(self, tile: Tile, parts: Mapping[Reduce, Load]) -> None:
+        """With `parts`, those are stored and not the results."""
         e, row = self.emitter, self.group.row
         for axis in self.passes.axes:
             if axis not in self.passes.streamed:
                 e.bind_whole(axis)
-        with e.each_tile(self.count) as tile:
-            e.bind_digits(tile, self.tiles)
-            size = e.constant("BLOCK_M", self.rows.block)
-            e.bind_block(row, 0, size, e.index(self.rows.first), row.extent % self.rows.block != 0)
-            yield
+        e.bind_digits(tile, self.tiles)
+        size = e.constant("BLOCK_M", self.rows.block)
+        e.bind_block(row, 0, size, e.index(self.rows.first), row.extent % self.rows.block != 0)
+        e.begin_tile()
+        for loop in self.passes.loops:
+            self._reduce(loop)
+        for reduce, place in parts.items():
+            e.store(place, reduce)
+        if not parts:
+            self._store()
 
     @contextlib.contextmanager
     def _along(self, axis: Axis, test: Expr) -> Iterator[None]:
@@ -132,7 +168,7 @@ class _Stream:
             e.bind_step(axis, step, start)
             yield
 
-    def reduce(self, loop: Sequence[Reduce]) -> None:
+    def _reduce(self, loop: Sequence[Reduce]) -> None:
         e = self.emitter
         running = {reduce: Running(e, reduce) for reduce in loop}
         peaks = dict.fromkeys(peak for reduce in loop if (peak := peak_of(reduce)) in running)
@@ -158,7 +194,7 @@ class _Stream:
             if reduce.kind == "max":
                 e.known[-1][so_far(reduce)] = e.tile(reduce)
 
-    def store(self) -> None:
+    def _store(self) -> None:
         e, column = self.emitter, self.group.column
         wide = [
             member for member in self.passes.stored if column in member.place.axes and column in self.passes.streamed
@@ -171,11 +207,14 @@ class _Stream:
                 for member in wide:
                     e.store(member.place, member.value)
 
-    def store_parts(self, names: Names) -> list[Stage]:
-        """Each reduction is merged by a stage of its own, and the group's only member is worked out from those."""
+    def merging(self, names: Names) -> tuple[dict[Reduce, Load], list[Stage]]:
+        """Where programs share the reductions: the place for each part, a stage to merge each, and one that works out
+        the group's only member from those."""
+        if self.part.extent == 1 or self.passes.shareable is self.group.column:
+            return {}, []
         group, (member,), (loop,) = self.group, self.passes.stored, self.passes.loops
         name, stages = member.stage.target.name, []
-        parts: dict[Reduce, Tensor] = {}
+        parts: dict[Reduce, Load] = {}
         merged: dict[Expr, Expr] = {}
 
         def axes_of(reduce: Reduce) -> tuple[Axis, ...]:
@@ -183,16 +222,15 @@ class _Stream:
 
         for reduce in sorted(loop, key=lambda reduce: reduce.kind == "sum"):
             axes, shape = axes_of(reduce), tuple(axis.extent for axis in axes_of(reduce))
-            parts[reduce] = Tensor(names.fresh(f"{name}_part"), Meta.dense((self.part.extent, *shape), reduce.dtype))
-            value: Expr = parts[reduce][indices_of((self.part, *axes))]
-            self.emitter.store(parts[reduce][indices_of((self.part, *axes))], reduce)
+            stored = Tensor(names.fresh(f"{name}_part"), Meta.dense((self.part.extent, *shape), reduce.dtype))
+            parts[reduce] = stored[indices_of((self.part, *axes))]
+            value: Expr = parts[reduce]
             if peak := peak_of(reduce):
-                own = parts[peak][indices_of((self.part, *axes_of(peak)))]
-                value *= op("exp_of_difference", own, softmax_shift(merged[peak]))
+                value *= op("exp_of_difference", parts[peak], softmax_shift(merged[peak]))
             target = Tensor(names.fresh(f"{name}_merged"), Meta.dense(shape, reduce.dtype))
             stages.append(_stage(target, axes, Reduce(reduce.kind, (self.part,), (value,), 0)))
             merged[reduce] = target[indices_of(axes)]
-        return [*stages, _finished(member.stage, group, merged, member.value)]
+        return parts, [*stages, _finished(member.stage, group, merged, member.value)]
 
 
 def _stage(target: Tensor, axes: Sequence[Axis], value: Reduce) -> Stage:

@@ -45,7 +45,7 @@ def _spreads(passes: Passes, s: StreamSchedule, fit: int, card: Card) -> list[tu
     programs = math.ceil(group.row.extent / s.rows) * math.prod(fixed.extent for fixed in group.fixed)
     if programs >= 2 * card.processors or axis is None:
         resident = not passes.streamed and programs > 4 * fit * card.processors
-        return [(s, 1.0), *[(replace(s, persistent=fit), 0.95)] * resident]
+        return [(s, 1.0), *[(replace(s, persistent=count), 0.95) for count in {1, fit}] * resident]
     most = max(axis.extent // (2 * s.step), 1)
     parts = (min(max(waves * fit * card.processors // programs, 1), most) for waves in (1, 3))
     return [(s, max(card.processors / programs, 1)), *((replace(s, parts=count), 1.05) for count in parts)]
@@ -55,11 +55,13 @@ def _needs(passes: Passes, s: StreamSchedule, itemsize: int) -> tuple[int, int]:
     """Roughly: registers for each thread, and bytes of shared memory."""
     widths = {a: s.step if a in passes.streamed else max(power_of_two(a.extent), MIN_DOT) for a in passes.axes}
     results = sorted(widths[other] for _, other in passes.dots)[-2:]
-    registers = s.rows * sum(results) * (5 if itemsize == 2 else 9) // (4 * 32 * s.warps) + 40
+    registers = s.rows * sum(results) * (5 if itemsize == 2 else 6) // (4 * 32 * s.warps) + 40
     blocks = [
         (widths[k] * widths[other], bool({k, other} & {*passes.streamed})) for k, other in dict.fromkeys(passes.dots)
     ]
-    shared = sum(size * (s.stages if stepped else 1) for size, stepped in blocks) + s.rows * widths[passes.dots[0][0]]
+    narrow = [size for size, stepped in blocks if not stepped]
+    shared = s.stages * sum(size for size, stepped in blocks if stepped) + max([0, *narrow])
+    shared += s.rows * widths[passes.dots[0][0]] * bool(passes.streamed)
     return registers, shared * itemsize
 
 

@@ -11,12 +11,13 @@ from burnish.graph.rewrites.editor import Rewrite
 from burnish.graph.rewrites.maxima import merge_max_pools
 from burnish.graph.rewrites.norms import factor_low_rank_norm
 from burnish.graph.rewrites.resampling import pool_into_convolution, upsample_into_convolution
+from burnish.graph.rewrites.scatters import sort_scatter
 from burnish.graph.rewrites.siblings import merge_siblings
 from burnish.graph.rewrites.slices import slice_before_product
 from burnish.graph.rewrites.sums import sum_before_product
 from burnish.graph.rewrites.weights import channels_last, fold_batch_norm, fold_input_scales, fold_scales
 
-__all__ = ["REWRITES", "apply", "channels_last"]
+__all__ = ["REWRITES", "apply", "channels_last", "sort_scatter"]
 
 REWRITES: dict[str, Rewrite] = {
     rule.__name__: rule
@@ -32,6 +33,7 @@ REWRITES: dict[str, Rewrite] = {
         fold_scales,
         pool_into_convolution,
         sum_before_product,
+        sort_scatter,
         merge_siblings,
         fold_input_scales,
         channels_last,

@@ -1,0 +1,97 @@
+"""Quantised weights: finding the few-bit codes in a factor, and repacking them for the tensor cores.
+
+However the model packs and unpacks them, the codes are the largest integer expression of frozen tensors that is known
+to need few bits. They are stored so that one field of a block of words is a whole block of K. Unpacking is then a mask,
+and moves nothing between threads.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import torch
+
+from burnish.compiler.ir.expr import FLOAT, Const, Expr, Load, Op, Tensor, cast, const, find, op, walk
+from burnish.compiler.ir.index import Axis, Index, Lookup, constant
+from burnish.compiler.tiling import power_of_two
+
+MAX_BITS = 6
+
+
+def bits_of(value: Expr) -> int | None:
+    """How many it needs at most, if it is an integer that cannot be negative."""
+    if value.dtype.is_floating_point:
+        return None
+    if isinstance(value, Const):
+        return int(value.value).bit_length() if value.value >= 0 else None
+    own = {torch.uint8: 8, torch.bool: 1}.get(value.dtype)
+    if not isinstance(value, Op):
+        return own
+    args, last = [bits_of(arg) for arg in value.args], value.args[-1]
+    known = [bits for bits in args if bits is not None]
+    found = None
+    if value.name == "and" or value.name == "cast":
+        found = min(known, default=None)
+    elif value.name in ("or", "where") and None not in args:
+        found = max(known)
+    elif value.name == "shift_right" and args[0] is not None:
+        found = max(args[0] - int(last.value), 0) if isinstance(last, Const) else args[0]
+    elif value.name == "shift_left" and args[0] is not None and isinstance(last, Const):
+        found = args[0] + int(last.value)
+    return found if found is not None and found < 8 else own
+
+
+@dataclass(frozen=True)
+class Codes:
+    value: Expr
+    bits: int
+
+    @property
+    def fields(self) -> int:
+        """In a word of 32 bits."""
+        return 32 // power_of_two(self.bits)
+
+    def field(self, factor: Expr, word: Expr, number: int) -> Expr:
+        """The factor, with that field of the word in place of the codes."""
+        shift = number * power_of_two(self.bits)
+        integer = op("shift_right", word, shift) & (2**self.bits - 1)
+        half = op("shift_right", word, 16) if shift >= 16 else word
+        as_float = Op("field_as_float", (half, const(shift % 16, torch.int32), const(self.bits, torch.int32)), FLOAT)
+
+        def index(old: Index) -> Index:
+            new = constant(old.constant)
+            for atom, scale in old.terms:
+                if isinstance(atom, Lookup):  # a table that has an entry for every code needs no check
+                    atom = Lookup(cast(visit(atom.value), torch.int32), atom.extent, atom.checked and not covered(atom))
+                new += Index(((atom, 1),), 0) * scale
+            return new
+
+        def covered(lookup: Lookup) -> bool:
+            return 2 ** (bits_of(lookup.value) or 64) <= lookup.extent
+
+        def visit(node: Expr) -> Expr:
+            if node is self.value:
+                return cast(integer, node.dtype)
+            if isinstance(node, Load):
+                return Load(node.tensor, tuple(map(index, node.indices)))
+            if isinstance(node, Op) and node.name == "cast" and node.args[0] is self.value:
+                return as_float if node.dtype == FLOAT else cast(integer, node.dtype)
+            return Op(node.name, tuple(map(visit, node.args)), node.dtype) if isinstance(node, Op) else node
+
+        return visit(factor)
+
+
+def codes_in(factor: Expr, side: Axis, k: Axis, frozen: Container[Tensor]) -> Codes | None:
+    def is_dense(node: Expr) -> bool:
+        """Whether it varies from each element to the next, as a group's zero point does not."""
+        loads = find(Load, node)
+        nbytes = sum(tensor.meta.nbytes for tensor in {load.tensor for load in loads})
+        return (
+            {side, k} <= node.axes
+            and all(load.tensor in frozen for load in loads)
+            and 8 * nbytes >= side.extent * k.extent
+        )
+
+    for node in reversed(list(walk([factor]))):
+        if (bits := bits_of(node)) and bits <= MAX_BITS and node.dtype != torch.bool and is_dense(node):
+            return Codes(node, bits)
+    return None

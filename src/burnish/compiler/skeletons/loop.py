@@ -1,0 +1,85 @@
+"""The recurrence skeleton: a block of rows goes through every step of a loop with its state in registers."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+from burnish.compiler.emit import maths
+from burnish.compiler.emit.builder import literal
+from burnish.compiler.emit.tiles import Kernel, Tile
+from burnish.compiler.ir.expr import Expr, Reduce, find
+from burnish.compiler.recurrence import Recurrence
+from burnish.compiler.skeletons.dots import MIN_DOT, DotEmitter
+from burnish.compiler.tiling import power_of_two
+from burnish.device.cards import Card
+
+
+@dataclass(frozen=True)
+class LoopSchedule:
+    rows: int
+    warps: int
+    stages: int
+    unroll: int = 1
+
+
+def _has_dots(loop: Recurrence) -> bool:
+    values = [*(carry.following for carry in loop.carries), *(value for _, value in loop.stores)]
+    return any(reduce.axes.intersection(loop.axes) for reduce in find(Reduce, *values))
+
+
+def schedules(loop: Recurrence, card: Card) -> list[LoopSchedule]:
+    """The likeliest first. Steps follow each other, so it takes many programs to hide their latency."""
+    if _has_dots(loop):
+        return [LoopSchedule(rows, warps, 2) for rows, warps in ((MIN_DOT, 4), (MIN_DOT, 8), (MIN_DOT, 2), (64, 4))]
+    width = power_of_two(max((axis.extent for axis in loop.axes), default=1))
+    each = min(power_of_two(loop.row.extent * width // (512 * card.processors)), 8)
+    shapes = itertools.product((each, max(each // 2, 1), 2 * each), (2, 4, 1))
+    return list(dict.fromkeys(LoopSchedule(max(32 * warps * size // width, 1), warps, 4, 2) for size, warps in shapes))
+
+
+def neighbours(s: LoopSchedule) -> list[LoopSchedule]:
+    return [
+        replace(s, stages=s.stages + 2),
+        replace(s, stages=1, unroll=4),
+        replace(s, unroll=2 * s.unroll),
+        replace(s, unroll=1),
+    ]
+
+
+def lower(loop: Recurrence, schedule: LoopSchedule) -> Kernel:
+    summary = f"Takes each row through {loop.step.extent} steps, with its state in registers."
+    kernel = Kernel(loop.name, summary, math.ceil(loop.row.extent / schedule.rows))
+    kernel.options["num_warps"] = schedule.warps
+    e = DotEmitter(kernel, loop.row, frozenset(loop.axes), False, {})
+    for axis in loop.axes:
+        e.bind_whole(axis, MIN_DOT if _has_dots(loop) else 1)
+    size = e.constant("BLOCK_ROWS", schedule.rows)
+    first = e.block_start(e.define("tl.program_id(0)"), size, loop.row.extent)
+    e.bind_block(loop.row, 0, size, first, loop.row.extent % schedule.rows != 0)
+
+    def filled(value: Expr | None, like: Expr) -> Tile:
+        column = next((e.bindings[axis].size for axis in loop.axes if axis in like.axes), None) or literal(1)
+        form, start = f"tl.zeros(({{}}, {{}}), {maths.triton_type(like.dtype)})", [e.tile(value)] if value else []
+        dims = frozenset([0, *[1] * (column.hint != "1")])
+        return e.define(form + " + {}" * len(start), size, column, *start, dims=dims, here=True, hint="state")
+
+    variables = [e.define("{}", filled(carry.initial, carry.shape), name="state", here=True) for carry in loop.carries]
+    steps = f"tl.range({loop.step.extent}, num_stages={schedule.stages}, loop_unroll_factor={schedule.unroll})"
+    with e.block(steps, variable="step") as step:
+        e.bind(loop.step, step)
+        for carry, variable in zip(loop.carries, variables):
+            before = e.current(variable)
+            for load in carry.reads:
+                e.remember(load, before)
+        for place, value in loop.stores:
+            e.store(place, value)
+        values = [e.tile(carry.following) for carry in loop.carries]
+        whole = (
+            tile if tile.dims == old.dims else filled(c.following, c.shape)
+            for tile, old, c in zip(values, variables, loop.carries)
+        )
+        e.update(variables, list(whole))
+    for carry, variable in zip(loop.carries, variables):
+        if carry.final:
+            e.store(carry.final, e.hold(e.current(variable), carry.following.dtype, carry.final.axes))
+    return kernel

@@ -1,0 +1,173 @@
+"""Finding Python loops that capture has unrolled: runs of calls that repeat, each step feeding the next.
+
+Views are looked through. So however a step takes its slice of a sequence, it reads a window that moves steadily.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from burnish import torch_private
+from burnish.graph.execute import call
+from burnish.graph.floor import CONTRACTIONS
+from burnish.graph.graph import Graph, Node, map_refs, names_in
+from burnish.problem.tensors import Meta
+
+MIN_STEPS, MAX_BODY = 8, 96
+MIN_STEPS_WITHOUT_INPUT = 32
+"""A shorter loop that reads no sequence is as well left unrolled."""
+MAX_STATE_WIDTH = 256
+_NEIGHBOURS = ("roll", "conv", "pad", "pool", "slice_scatter")
+
+
+@dataclass(frozen=True)
+class Window:
+    """A view of a value, as if that lay densely in memory."""
+
+    base: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    advance: int = 0  # of the offset, from one step to the next
+
+
+@dataclass(frozen=True)
+class Loop:
+    nodes: tuple[Node, ...]  # all of its calls but the views, and the stacks of its results
+    steps: int
+    body: tuple[Node, ...]  # the calls of the second step
+    windows: dict[str, Window]  # what each name that they read stands for
+    carries: dict[str, tuple[str, Window]]  # a value of the step before: this step's, and what it is at first
+    finals: dict[str, str]  # a value of the last step that is read later, and the body's name for it
+    stacks: dict[str, tuple[str, int]]  # each stack, with the body's value that it holds and the dimension of the steps
+
+
+class _Views:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.producers = graph, graph.producers()
+        self.known: dict[str, tuple[str, torch.Tensor]] = {}
+
+    def _stand_in(self, name: str) -> tuple[str, torch.Tensor]:
+        if name not in self.known:
+            node, meta = self.producers.get(name), self.graph.metas[name]
+            self.known[name] = name, Meta.dense(meta.shape, meta.dtype).empty()
+            if node and node.is_view and len(node.reads) == 1:
+                base, source = self._stand_in(node.reads[0])
+                views = call(node, (source, *node.args[1:]), dict(node.kwargs))
+                for output, view in zip(node.outputs, views if node.unpacks else [views]):
+                    if torch_private.is_view_of(view, source):
+                        self.known[output] = base, view
+        return self.known[name]
+
+    def window(self, name: str) -> Window:
+        base, view = self._stand_in(name)
+        strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.stride()))
+        return Window(base, tuple(view.shape), strides, int(view.storage_offset()))
+
+
+def find_loops(graph: Graph, nodes: Sequence[Node]) -> Iterator[Loop]:
+    """Among some of the graph's calls, which are in order."""
+    calls = [node for node in nodes if not node.is_view]
+    kinds: dict[object, int] = {}
+    codes = [kinds.setdefault(_kind(graph, node), len(kinds)) for node in calls]
+    start, views = 0, _Views(graph)
+    while start + MIN_STEPS <= len(calls):
+        for period in range(1, min(MAX_BODY, (len(calls) - start) // MIN_STEPS) + 1):
+            end = start + period
+            while end < len(calls) and codes[end] == codes[end - period]:
+                end += 1
+            if (end - start) // period >= MIN_STEPS:
+                # A call before the loop may happen to look like its last.
+                runs = (
+                    [calls[at : at + period] for at in range(start + late, end - period + 1, period)]
+                    for late in range(3)
+                )
+                loop = next(filter(None, (_rolled(views, steps) for steps in runs)), None)
+                yield from [loop] if loop else []
+                start = end - (1 if loop else period)
+                break
+        start += 1
+
+
+def _kind(graph: Graph, node: Node) -> object:
+    if not node.is_pure or not all(name in graph.metas for name in (*node.reads, *node.outputs)):
+        return id(node)
+    return node.target, repr(map_refs((node.args, dict(node.kwargs)), lambda ref: graph.metas[ref.name].shape))
+
+
+def _arguments(node: Node) -> list[str]:
+    found: list[str] = []
+    map_refs((node.args, dict(node.kwargs)), lambda ref: found.append(ref.name))
+    return found
+
+
+def _rolled(views: _Views, steps: list[list[Node]]) -> Loop | None:
+    graph, body = views.graph, steps[1]
+    if any(word in node.op for node in body for word in _NEIGHBOURS):  # a stencil, whose steps are windows
+        return None
+    made = [[name for node in step for name in node.outputs] for step in steps]
+    places = {name: (step, place) for step, names in enumerate(made) for place, name in enumerate(names)}
+    windows: dict[str, Window] = {}
+    carries: dict[str, tuple[str, Window]] = {}
+    for names in zip(*([name for node in step for name in _arguments(node)] for step in steps)):
+        first, *rest = seen = [views.window(name) for name in names]
+        own = rest[0]
+        if own.base in places:
+            lag, place = 1 - places[own.base][0], places[own.base][1]
+            wanted = [replace(own, base=made[step - lag][place]) for step in range(lag, len(steps))]
+            shape = graph.metas[own.base].shape
+            whole = views.window(own.base)
+            if lag:  # the first step reads something else, in the same way or as the state itself
+                initial = first if own == whole else views.window(first.base)
+                if (
+                    initial.shape != shape
+                    or first.base in places
+                    or (own != whole and replace(first, base=own.base) != own)
+                ):
+                    return None
+                if carries.setdefault(own.base, (made[1][place], initial))[1] != initial:
+                    return None
+        else:
+            own, lag = replace(first, advance=own.offset - first.offset), 0
+            wanted = [replace(first, offset=first.offset + step * own.advance) for step in range(len(steps))]
+        if seen[lag:] != wanted or windows.setdefault(names[1], own) != own:
+            return None
+    fed = any(window.advance for window in windows.values()) or len(steps) >= MIN_STEPS_WITHOUT_INPUT
+    multiplies = any(node.op in CONTRACTIONS for node in body)
+    if not carries or not fed or (multiplies and any(graph.metas[c].shape[-1:] > (MAX_STATE_WIDTH,) for c in carries)):
+        return None
+    return _with_results(
+        views,
+        Loop(tuple(node for step in steps for node in step), len(steps), tuple(body), windows, carries, {}, {}),
+        made,
+    )
+
+
+def _with_results(views: _Views, loop: Loop, made: list[list[str]]) -> Loop | None:
+    """None if anything but a stack of all the steps reads one before the last."""
+    graph, inside, stacks = views.graph, set(map(id, loop.nodes)), []
+    places = {name: (step, place) for step, names in enumerate(made) for place, name in enumerate(names)}
+    for node in (*graph.nodes, None):
+        if node and (id(node) in inside or node.is_view):
+            continue
+        names = _arguments(node) if node else names_in(graph.outputs)
+        seen = [views.window(name) for name in names if name in graph.metas]
+        read = [places[window.base] for window in seen if window.base in places]
+        if node and node.op in ("stack", "cat") and read and read == [(step, read[0][1]) for step in range(loop.steps)]:
+            dim, shape = node.named["dim"], seen[0].shape
+            in_order = all(w == replace(seen[0], base=w.base) for w in seen) and len(seen) == loop.steps
+            dense = seen[0].strides == tuple(s * (n > 1) for n, s in zip(shape, Meta.dense(shape, torch.bool).strides))
+            if (
+                in_order
+                and dense
+                and torch.Size(shape).numel() == graph.metas[seen[0].base].numel
+                and (node.op == "stack" or shape[dim] == 1)
+            ):
+                loop.stacks[node.outputs[0]] = made[1][read[0][1]], dim
+                stacks.append(node)
+                continue
+        if any(step < loop.steps - 1 for step, _ in read):
+            return None
+        loop.finals.update((made[-1][place], made[1][place]) for _, place in read)
+    return replace(loop, nodes=(*loop.nodes, *stacks))

@@ -1,0 +1,124 @@
+"""Quantised weights, gathered weights and scatters, against eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernels import SPECIAL, Subject, launches
+from torch import nn, randn
+
+from burnish.graph import rewrites
+
+pytestmark = pytest.mark.triton
+
+
+class Frozen(nn.Module):
+    def __init__(self, function, *buffers):
+        super().__init__()
+        self.function = function
+        for place, buffer in enumerate(buffers):
+            self.register_buffer(f"buffer_{place}", buffer)
+
+    def forward(self, *inputs):
+        return self.function(*self.buffers(), *inputs)
+
+
+def bytes_of(*shape):
+    return torch.randint(256, shape, dtype=torch.uint8)
+
+
+def nibbles(packed, scales, x):
+    codes = torch.stack([packed & 15, packed >> 4], -1).view(len(packed), scales.shape[1], -1)
+    return F.linear(x, ((codes.to(x.dtype) - 8) * scales).flatten(1))
+
+
+def words_with_zero_points(packed, zeros, scales, x):
+    codes = (packed[:, None] >> torch.arange(0, 30, 3, device=x.device)[:, None]) & 7
+    groups = torch.arange(x.shape[1], device=x.device) // 40
+    return x @ ((codes.flatten(0, 1) - zeros[groups]) * scales[groups])
+
+
+def table(packed, levels, x):
+    codes = torch.cat([(packed >> shift) & 3 for shift in (0, 2, 4, 6)], 1)
+    return F.linear(x, levels[codes.long()]).relu()
+
+
+QUANTISED = {
+    "4 bits in groups": lambda: (Frozen(nibbles, bytes_of(470, 160), torch.rand(470, 5, 1).half()), 320),
+    "3 bits with zero points": lambda: (
+        Frozen(
+            words_with_zero_points,
+            torch.randint(2**30, (28, 470)).int(),
+            torch.randint(8, (7, 470)).int(),
+            torch.rand(7, 470).half(),
+        ),
+        280,
+    ),
+    "2 bits through a table": lambda: (Frozen(table, bytes_of(470, 75), randn(4).half()), 300),
+}
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_codes_are_repacked_once_and_unpacked_in_the_product(name):
+    model, width = QUANTISED[name]()
+    subject = Subject(model, randn(5, width).half())
+    for pick in (0, -1):
+        candidate = subject.assert_right(subject.tuned(lambda _, menu, pick=pick: menu.seeds[pick]), SPECIAL)
+        run = candidate.modules["region_0"].partition("def run(")[2]
+        assert "_words" in run and "words_kernel" not in run and subject.left_to_pytorch == []
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_8_bit_weights_are_read_as_they_are(dtype):
+    model = Frozen(
+        lambda w, s, x: F.linear(x, w.to(x.dtype) * s), (randn(300, 260) * 20).to(dtype), torch.rand(300, 1).half()
+    )
+    subject = Subject(model, randn(5, 260).half())
+    assert "aten._to_copy" not in subject.assert_right().source
+
+
+def experts(up, down, x, logits):
+    share, chosen = logits.softmax(-1).topk(2)
+    gate, value = torch.einsum("td,tkhd->tkh", x, up[chosen]).chunk(2, dim=-1)
+    return (torch.einsum("tkh,tkdh->tkd", F.silu(gate) * value, down[chosen]) * share[..., None]).sum(1)
+
+
+def adapters(a, b, x, which):
+    return x + (x[:, None] @ a[which] @ b.index_select(0, which))[:, 0]
+
+
+GATHERED = {
+    "experts": lambda: (Frozen(experts, randn(5, 60, 40) / 6, randn(5, 40, 30) / 6), randn(37, 40), randn(37, 5)),
+    "adapters": lambda: (
+        Frozen(adapters, randn(3, 90, 12) / 9, randn(3, 12, 90)),
+        randn(50, 90),
+        torch.randint(3, (50,)),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", GATHERED)
+def test_rows_that_chose_one_expert_share_a_tile(name, dtype):
+    model, *inputs = GATHERED[name]()
+    subject = Subject(model.to(dtype), *(x.to(dtype) if x.is_floating_point() else x for x in inputs))
+    kernels = launches(subject.assert_right(trials=SPECIAL))
+    assert sum("by_expert_kernel" in kernel and "repair" not in kernel for kernel in kernels) == 2
+    assert sum(kernel.startswith("rank") for kernel in kernels) == 1
+
+
+SCATTERS = {
+    "index_add": lambda to, at, w, x: torch.zeros_like(x).index_add(0, to, x[at] * w),
+    "scatter_add": lambda to, at, w, x: x.scatter_add(
+        0, to[:, None].expand(-1, x.shape[1]), x.index_select(0, at)
+    ).relu(),
+    "index_put": lambda to, at, w, x: x.index_put((to - 30,), (x[at] - x[to]).tanh() * w, accumulate=True),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_a_scatter_onto_fixed_places_needs_no_atomics(name):
+    places = (29 * torch.rand(700) ** 6).long()  # one place gets most, and the last gets none
+    subject = Subject(Frozen(SCATTERS[name], places, torch.randint(30, (700,)), torch.rand(700, 1)), randn(30, 21))
+    subject.rewrite(rewrites.sort_scatter)
+    candidate = subject.assert_right(trials=SPECIAL)
+    assert len(launches(candidate)) == 2 and "atomic" not in candidate.modules["region_0"]

@@ -1,0 +1,98 @@
+"""Loops over time, rolled up again, against eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernels import SPECIAL, Subject, launches
+from torch import nn, randn
+
+from burnish.graph.loops import find_loops
+
+pytestmark = pytest.mark.triton
+
+
+def selective(x, step, b, c):
+    step = F.softplus(step)[..., None]
+    keep, drive = (
+        torch.exp(-step * (1 + torch.arange(b.shape[-1], device=x.device))),
+        step * b[:, :, None] * x[..., None],
+    )
+    h, ys = torch.zeros_like(keep[:, 0]), []
+    for t in range(x.shape[1]):
+        h = keep[:, t] * h + drive[:, t]
+        ys.append((h * c[:, t, None, :]).sum(-1))
+    return torch.stack(ys, dim=1)
+
+
+def advantages(rewards, values, done):
+    total, found = torch.zeros_like(rewards[0]), []
+    for t in reversed(range(len(rewards))):
+        total = rewards[t] - values[t] + 0.9 * done[t].sigmoid() * total
+        found.append(total[None])
+    return torch.cat(found), total
+
+
+def spiking(current, v):
+    trace = torch.ones_like(v)
+    for now in current.unbind(-1):
+        v = 0.8 * v + now - trace.tanh()
+        trace = 0.5 * trace + v.sigmoid()
+    return v + trace
+
+
+def matrix_state(q, k, v):
+    state, outputs = q.new_zeros(len(q), k.shape[-1], v.shape[-1]), []
+    for t in range(q.shape[1]):
+        state = 0.9 * state + k[:, t, :, None] * v[:, t, None]
+        outputs.append(torch.einsum("bk,bkv->bv", q[:, t], state))
+    return torch.stack(outputs, -1)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.input, self.hidden = nn.Linear(14, 40), nn.Linear(20, 40)
+
+    def forward(self, x, h):
+        outputs = []
+        for now in x:
+            gate, new = (self.input(now) + self.hidden(h)).chunk(2, -1)
+            h = torch.lerp(h, new.tanh(), gate.sigmoid())
+            outputs.append(h)
+        return torch.stack(outputs)
+
+
+LOOPS = {
+    "selective scan": lambda n: (selective, randn(2, n, 21), randn(2, n, 21), randn(2, n, 12), randn(2, n, 12)),
+    "backwards": lambda n: (advantages, randn(n, 5, 31), randn(n, 5, 31), randn(n, 5, 1)),
+    "two states, no stack": lambda n: (spiking, randn(3, 50, n), randn(3, 50)),
+    "matrix state": lambda n: (matrix_state, randn(3, n, 12), randn(3, n, 12), randn(3, n, 21)),
+    "gated cell": lambda n: (Gated(), randn(n, 19, 14), randn(19, 20)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_is_one_kernel_whatever_its_length(name, dtype):
+    lengths = []
+    for steps in (9, 21):
+        model, *inputs = LOOPS[name](steps)
+        subject = Subject(model.to(dtype) if isinstance(model, nn.Module) else model, *(x.to(dtype) for x in inputs))
+        candidate = subject.assert_right(trials=SPECIAL)
+        assert launches(candidate).count("loop_kernel") == 1 and subject.left_to_pytorch == []
+        lengths.append(
+            candidate.modules["region_0"].partition("def loop_kernel")[2].partition("def prepare")[0].count("\n")
+        )
+    assert abs(lengths[0] - lengths[1]) <= 2
+
+
+def test_a_loop_whose_middle_is_read_stays_unrolled():
+    def leaky(x):
+        states = [x[0] * 2]
+        for now in x[1:]:
+            states.append(states[-1].tanh() + now)
+        return states[-1] * states[5]
+
+    subject = Subject(leaky, randn(12, 40))
+    assert not list(find_loops(subject.graph, subject.graph.nodes))
+    subject.assert_right()
