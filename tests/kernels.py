@@ -113,6 +113,11 @@ class Subject:
         return candidate
 
 
+def every_opening(proposer):
+    """The first candidates, and the seeds of every form."""
+    return [*proposer.first(), *proposer.propose({"another": 1.0})]
+
+
 def launches(candidate):
     """The kernels that one call launches."""
     runs = (text[text.index("def run(") :] for text in candidate.modules.values())

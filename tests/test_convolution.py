@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import SPECIAL, Subject, Then, launches
+from kernels import SPECIAL, Subject, Then, every_opening, launches
 from torch import nn, randn
 
 from burnish.compiler.compile import Choice, Form
@@ -73,6 +73,6 @@ def test_random_convolutions(seed):
     proposer = ScheduleProposer(compiler)
     for root in proposer.roots:
         others = [
-            other for other in proposer.propose({}) if proposer.made[other.digest].choice.form == root.choice.form
+            other for other in every_opening(proposer) if proposer.made[other.digest].choice.form == root.choice.form
         ]
         subject.assert_right(source.plan(subject.layout, {key: choose([root.candidate, *others])}, "random"))

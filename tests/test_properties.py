@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import Subject
+from kernels import Subject, every_opening
 
 from burnish.graph import source
 from burnish.search.schedules import ScheduleProposer
@@ -106,7 +106,7 @@ class Program:
 
 def any_schedule(compiler, chooser):
     proposer = ScheduleProposer(compiler)
-    compiled = proposer.made[chooser.choice(proposer.first() + proposer.propose({})).digest]
+    compiled = proposer.made[chooser.choice(every_opening(proposer)).digest]
     options = [(key, other) for key, menu in compiled.menus.items() for other in (*menu.neighbours, *menu.seeds)]
     return proposer.compiled(compiled.choice.changed(dict(chooser.sample(options, min(len(options), 1))))).candidate
 

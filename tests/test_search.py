@@ -1,8 +1,9 @@
 """The judge's workers, the tuner and the store."""
 
 import sqlite3
+import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import pytest
 from commands import DENSE, write
@@ -11,6 +12,7 @@ from burnish import BurnishError
 from burnish.device.offline import Resources
 from burnish.graph import source
 from burnish.graph.regions import cut
+from burnish.judge import builders
 from burnish.judge.court import Scope
 from burnish.judge.verdict import Timing, Verdict
 from burnish.problem.candidate import Candidate
@@ -58,7 +60,7 @@ class Scripted:
     def propose(self, times):
         return self.rounds[min(bool(times), len(self.rounds) - 1)]
 
-    def submit(self, candidate, graph):
+    def submit(self, candidate, graph, rank):
         future = Future()
         future.set_result([Resources("kernel", 255, 4096 if "spills" in candidate.source else 0, 0, False)])
         return future
@@ -108,6 +110,22 @@ def test_nothing_slower_than_pytorch_wins(tune):
 def test_with_no_budget_only_the_likeliest_is_tried(tune):
     script = Scripted(["5", "4"], ["3"])
     assert tune(script, seconds=-1).exhausted and script.tried == ["5"]
+
+
+def test_with_no_budget_a_pruned_first_candidate_is_not_the_last(tune):
+    assert tune(Scripted(["1 spills", "4"]), seconds=-1).winner()[0].source == "4"
+
+
+def test_builders_take_the_lowest_rank_first(monkeypatch):
+    monkeypatch.setattr(builders, "cores", lambda: 1)
+    gate, order = threading.Event(), []
+    monkeypatch.setattr(builders.Builders, "_build", lambda self, name, graph: (gate.wait(), order.append(name)))
+    pool = builders.Builders(None, None, False)
+    futures = [pool.submit(name, None, rank) for rank, name in ((0, "a"), (7, "d"), (2, "b"), (2, "c"), (3, "dropped"))]
+    futures.pop().cancel()
+    gate.set()
+    wait(futures)
+    assert order == ["a", "b", "c", "d"]
 
 
 def test_an_interrupted_search_resumes(tune):

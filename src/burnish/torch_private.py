@@ -41,7 +41,7 @@ def is_always_view(op: OpOverload) -> bool:
 
 def is_view_of(view: torch.Tensor, source: torch.Tensor) -> bool:
     """Meta tensors have no addresses to compare."""
-    return view.dtype == source.dtype and torch._C._is_alias_of(view, source)
+    return view.dtype == source.dtype and torch._C._is_alias_of(view, source)  # type: ignore[attr-defined]
 
 
 def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

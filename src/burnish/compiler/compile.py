@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -87,6 +88,10 @@ class RegionCompiler:
         self.tf32 = tf32
         self._lowered: dict[Form, tuple[list[Node], list[Node | Program | Recurrence], Names]] = {}
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A process that is sent the same compiler again still has what it lowered."""
+        return _received, (pickle.dumps((self.graph, self.card, self.tf32)),)
+
     @functools.cached_property
     def convolution(self) -> Geometry | None:
         lowering = Lowering(self.graph, Names(self.graph.names()), self.tf32)
@@ -161,6 +166,11 @@ class RegionCompiler:
             knobs={key: dataclasses.asdict(schedule) for key, schedule in chosen.items()},
         )
         return Compiled(candidate, Choice(choice.form, tuple(chosen.items())), scheduler.menus)
+
+
+@functools.lru_cache(16)
+def _received(arguments: bytes) -> RegionCompiler:
+    return RegionCompiler(*pickle.loads(arguments))
 
 
 def _with_loop(

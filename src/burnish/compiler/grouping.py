@@ -82,10 +82,7 @@ def by_expert(program: Program, names: Names) -> Program:
             own = flatten([in_stage[axis] for axis in pairs], _sizes(pairs))
             slot = _index(routing.slot[(own,)], routing.owner.shape[0])
             result = sorted_[(slot // routing.block, slot % routing.block, *(in_stage[axis] for axis in columns))]
-            stage = replace(
-                stage,
-                value=rewrite(stage.value, {}, lambda node, new=result: new if isinstance(node, Reduce) else node),
-            )  # type: ignore[misc]
+            stage = replace(stage, value=_with_reduction_as(stage.value, result))
         stages.append(stage)
     return replace(program, stages=tuple(stages))
 
@@ -157,3 +154,7 @@ def _routing(choice: Expr, row: Axis, experts: int, define: Callable[..., Tensor
     own = _index(choice, experts)
     slot = define("slot", (row,), (end[(own,)] - tiles(own)) * block + rank[(own, row.index)] - 1)
     return Routing(slot, define("owner", (Axis("slot", tile.extent * block),), const(0, INT)), experts_of, block)
+
+
+def _with_reduction_as(value: Expr, result: Expr) -> Expr:
+    return rewrite(value, {}, lambda node: result if isinstance(node, Reduce) else node)

@@ -134,7 +134,12 @@ def as_product(stage: Stage) -> Product | None:
     at = tuple(axis.index.substituted(mapping) for axis in stage.axes)
     estimate = Estimate(*(rewrite(part, mapping) for part in rest)) if rest else None
     (batch, m, n), (left_value, right_value) = flat.values(), values
-    whole = {part: axis.index // scale % part.extent for axis, index in apart.items() for part, scale in index.terms}
+    whole = {
+        part: axis.index // scale % part.extent
+        for axis, index in apart.items()
+        for part, scale in index.terms
+        if isinstance(part, Axis)
+    }
     positions = {
         flat[role]: flatten([whole.get(axis, axis.index) for axis in axes], [axis.extent for axis in axes])
         for role, axes in roles.items()

@@ -180,7 +180,7 @@ class _Fitting:
         loads = find(Load, *following.values(), *(value for _, value in stores))
         carries, earlier = [], {own: name for name, (own, _) in loop.carries.items()}
         for own, value in following.items():
-            at, name = self._at(values[own].shape[1:]), earlier.get(own)
+            at, name = self._at(values[own].shape[1:]), earlier.get(own, "")
             reads = tuple(load for load in loads if name and load.tensor is states[name])
             if not all(self._is_own(load, at) for load in reads):
                 raise Unfit

@@ -1,7 +1,14 @@
-"""Compiling candidates on every core, ahead of the worker that will run them."""
+"""Writing and compiling candidates on every core, ahead of the worker that will run them."""
 
+import contextlib
+import functools
+import itertools
+import os
+import queue
 import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from burnish.device import offline
 from burnish.device.cards import Card, cores
@@ -10,32 +17,62 @@ from burnish.judge.verdict import Verdict
 from burnish.judge.workers import Nursery, WorkerFailure
 from burnish.problem.candidate import Candidate
 
+T = TypeVar("T")
 COMPILE_SECONDS = 60.0
+NICENESS = 10
+"""Builders give way to the worker that is timing."""
 
 Built = list[offline.Resources] | Verdict
 """What each kernel needs, or why the candidate goes no further."""
 
 
 class Builders:
+    """Jobs of a lower rank go first, so no search's likeliest candidates wait for another's long shots."""
+
     def __init__(self, nursery: Nursery, card: Card, present: bool) -> None:
         """`present` says whether the card is in this machine."""
         self.nursery, self.card, self.present = nursery, card, present
         self.threads = ThreadPoolExecutor(cores(), "burnish-builder")
+        self.jobs: queue.PriorityQueue[tuple[int, int, Future[Any], Callable[[], Any]]] = queue.PriorityQueue()
+        self.arrivals = itertools.count()
         self.own = threading.local()
 
-    def submit(self, candidate: Candidate, graph: Graph) -> Future[Built]:
+    def submit(self, candidate: Candidate, graph: Graph, rank: int = 0) -> Future[Built]:
         """Compile a candidate for `graph`'s inputs and weights."""
-        return self.threads.submit(self._build, candidate, graph)
+        return self._enqueue(rank, functools.partial(self._build, candidate, graph))
 
-    def _build(self, candidate: Candidate, graph: Graph) -> Built:
+    def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+        """Like the built-in, with every call in a builder and ahead of all compiling."""
+        futures = [self._enqueue(-1, functools.partial(self._call, function, item)) for item in items]
+        return (future.result() for future in futures)
+
+    def _enqueue(self, rank: int, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self.jobs.put((rank, next(self.arrivals), future, job))
+        self.threads.submit(self._do_next)
+        return future
+
+    def _do_next(self) -> None:
+        *_, future, job = self.jobs.get_nowait()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)
+
+    def _call(self, function: Callable[..., T], *args: Any) -> T:
         if not hasattr(self.own, "worker") or not self.own.worker.alive:
             self.own.worker = self.nursery.spawn()
+            self.own.worker.call(os.nice, NICENESS, seconds=COMPILE_SECONDS)
+        return self.own.worker.call(function, *args, seconds=COMPILE_SECONDS)
+
+    def _build(self, candidate: Candidate, graph: Graph) -> Built:
         weights, state = (
             {key: graph.metas[name] for name, key in keys.items()} for keys in (graph.weights, graph.state)
         )
-        arguments = (self.card, candidate, weights, state, [graph.metas[name] for name in graph.inputs], self.present)
+        inputs = [graph.metas[name] for name in graph.inputs]
         try:
-            return self.own.worker.call(offline.compile_for, *arguments, seconds=COMPILE_SECONDS)
+            return self._call(offline.compile_for, self.card, candidate, weights, state, inputs, self.present)
         except WorkerFailure as failure:
             too_large = str(failure).startswith("MemoryError")
             return Verdict(outcome="pruned" if too_large else failure.outcome, reason=str(failure))
@@ -43,3 +80,8 @@ class Builders:
     def close(self) -> None:
         """Drop what has not started. The workers end with their nursery."""
         self.threads.shutdown(wait=False, cancel_futures=True)
+        with contextlib.suppress(queue.Empty):
+            while True:
+                future = self.jobs.get_nowait()[2]
+                future.cancel()
+                future.set_running_or_notify_cancel()  # wakes whoever waits for it

@@ -82,6 +82,7 @@ def _fork(control: socket.socket, channel: int, log: int) -> int:
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     from burnish import torch_private
+    from burnish.compiler import compile  # noqa: F401
     from burnish.device import cards, offline
     from burnish.judge.foreign import cell, examiner  # noqa: F401
     from burnish.runtime import interpreter

@@ -1,14 +1,17 @@
 """From a captured graph to the best plan for it: rewrites first, then kernels region by region."""
 
 import collections
+import itertools
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
 
 from burnish.compiler.compile import RegionCompiler, regions_of
+from burnish.device.cards import cores
 from burnish.errors import BurnishError, describe
 from burnish.graph import rewrites, source
 from burnish.graph.floor import contraction_seconds, work_of
@@ -53,19 +56,22 @@ class Planner:
         self._rewrite()
         self.layout = regions_of(self.graph) if self.workshop.generates else cut(self.graph, lambda node: False)
         repeats = collections.Counter(region.graph.digest for region in self.layout.regions)
+        regions = {region.graph.digest: region for region in reversed(self.layout.regions) if region.reads}
+        with ThreadPoolExecutor(cores()) as threads:
+            begun = {key: threads.submit(self._proposer, region, self._tf32(region)) for key, region in regions.items()}
         proposers: dict[str, tuple[Region, ScheduleProposer]] = {}
-        for key, region in {r.graph.digest: r for r in reversed(self.layout.regions) if r.reads}.items():
-            assert self.workshop.card is not None
+        for key, region in regions.items():
             where = next((node.module or node.line for node in region.nodes if node.module or node.line), "")
             self.reports[key] = RegionResult(label=region.label, where=where, repeats=repeats[key])
             try:
-                proposers[key] = (
-                    region,
-                    ScheduleProposer(RegionCompiler(region.graph, self.workshop.card, self._tf32(region))),
-                )
+                proposers[key] = region, begun[key].result()
             except Exception as error:  # a gap in the compiler costs one region, not the run
                 self.notes.append(f"The compiler failed on {region.label}, which stays with PyTorch: {describe(error)}")
         (self._tune if self.workshop.timed else self._choose_untimed)(proposers)
+
+    def _proposer(self, region: Region, tf32: tuple[bool, bool]) -> ScheduleProposer:
+        assert self.workshop.card is not None and self.workshop.builders is not None
+        return ScheduleProposer(RegionCompiler(region.graph, self.workshop.card, tf32), self.workshop.builders.map)
 
     def plan(self, keys: list[str] | None = None) -> Candidate:
         """With only the regions in `keys` replaced, if that is given."""
@@ -168,13 +174,14 @@ class Planner:
                 self.notes.append(
                     f"{report.label} stays with PyTorch, because it could not be run by itself: {failure}."
                 )
-        for key in sorted(gaps, key=gaps.__getitem__, reverse=True):
+        order = sorted(gaps, key=gaps.__getitem__, reverse=True)
+        for place, key in enumerate(order):
             tuner, report, now = tuners[key], self.reports[key], time.monotonic()
-            if now > self.deadline and len(gaps) < len(tuners):  # the worst region always gets its turn
-                self.exhausted = True
-                break
             try:
-                tuner.search(now + 0.9 * (self.deadline - now) * gaps[key] / sum(gaps.values()))
+                for ahead, other in enumerate(order[place : place + 2] * (now < self.deadline)):  # so no core idles
+                    tuners[other].start(tuners[other].proposer.propose({}), 1 + ahead * cores())
+                share = 0.9 * (self.deadline - now) * gaps[key] / sum(gaps.values())
+                tuner.search(now + share, insist=not place or now < self.deadline)
             except BurnishError:
                 raise
             except Exception as error:
@@ -209,7 +216,7 @@ class Planner:
             report, choice = self.reports[key], proposer.first()[0]
             self.progress(f"compiling {report.label} for {builders.card.name}")
             refusal = screened(started[key].result())
-            others = [*proposer.propose({})[:12], *proposer.first()[1:]] if refusal else []
+            others = [*itertools.islice(proposer.propose({}), 12), *proposer.first()[1:]] if refusal else []
             while refusal and others:
                 refusal = screened(builders.submit(choice := others.pop(0), region.graph).result())
             if refusal is None:

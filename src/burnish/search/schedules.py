@@ -1,7 +1,9 @@
 """The compiler as a proposer: it walks a region's schedules, one kernel at a time."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from burnish.compiler.compile import Choice, Compiled, RegionCompiler
 from burnish.compiler.scheduling import Schedule
@@ -14,30 +16,51 @@ NOTICEABLE = 2e10
 """Bytes for each second of the whole call. Less takes about a hundredth of that time."""
 CLOSE = 1.15
 """A candidate within this factor of the best is worth refining."""
+PROMISING = 2.0
+"""A form whose first candidate is within this factor of the best gets its other seeds tried."""
+
+Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+"""`map`, or the same over other processes."""
+
+
+def _starts(compiler: RegionCompiler) -> list[Choice]:
+    return list(compiler.starts())
+
+
+def _compile(compiler: RegionCompiler, choice: Choice) -> Compiled:
+    """Another tile can regroup what follows the contraction, and a rows schedule suits only its own group."""
+    compiled = compiler.compile(choice)
+    menus = compiled.menus.items()
+    if stale := {key for key, menu in menus if isinstance(menu.chosen, RowsSchedule) and not menu.offers(menu.chosen)}:
+        return _compile(compiler, Choice(choice.form, tuple(pair for pair in choice.schedules if pair[0] not in stale)))
+    return compiled
 
 
 class ScheduleProposer:
-    def __init__(self, compiler: RegionCompiler) -> None:
-        self.compiler = compiler
+    def __init__(self, compiler: RegionCompiler, spread: Spread = map) -> None:
+        self.compiler, self.spread = compiler, spread
         self.made: dict[str, Compiled] = {}
+        self.results: dict[Choice, Compiled] = {}
         self.variations: dict[str, tuple[Compiled, str]] = {}  # for a digest: its parent, and the kernel that differs
-        self.roots = [self.compiled(choice) for choice in compiler.starts()]
+        self.roots = list(self._all(next(spread(_starts, [compiler]))))
 
     def compiled(self, choice: Choice) -> Compiled:
-        compiled = self.compiler.compile(choice)
-        # Another tile can regroup what follows the contraction, and a rows schedule suits only its own group.
-        menus = compiled.menus.items()
-        if stale := {
-            key for key, menu in menus if isinstance(menu.chosen, RowsSchedule) and not menu.offers(menu.chosen)
-        }:
-            return self.compiled(Choice(choice.form, tuple(pair for pair in choice.schedules if pair[0] not in stale)))
-        return self.made.setdefault(compiled.candidate.digest, compiled)
+        return next(self._all([choice]))
+
+    def _all(self, choices: list[Choice]) -> Iterator[Compiled]:
+        new = [choice for choice in dict.fromkeys(choices) if choice not in self.results]
+        written = zip(new, self.spread(functools.partial(_compile, self.compiler), new))
+        for choice in choices:
+            while choice not in self.results:
+                own, compiled = next(written)
+                self.results[own] = self.made.setdefault(compiled.candidate.digest, compiled)
+            yield self.results[choice]
 
     def _varied(self, parent: Compiled, options: Mapping[str, list[Schedule]]) -> Iterator[Candidate]:
         """Each kernel's first option, then each one's second, and so on."""
         columns = ([(key, schedule) for schedule in schedules] for key, schedules in options.items())
-        for key, schedule in filter(None, itertools.chain(*itertools.zip_longest(*columns))):
-            child = self.compiled(parent.choice.changed({key: schedule}))
+        changes = list(filter(None, itertools.chain(*itertools.zip_longest(*columns))))
+        for (key, _), child in zip(changes, self._all([parent.choice.changed(dict([pair])) for pair in changes])):
             if child is not parent:
                 self.variations[child.candidate.digest] = parent, key
                 yield child.candidate
@@ -45,10 +68,11 @@ class ScheduleProposer:
     def first(self) -> list[Candidate]:
         return [root.candidate for root in self.roots]
 
-    def propose(self, times: Mapping[str, float]) -> list[Candidate]:
-        if not times:
-            return [child for root in self.roots for child in self._varied(root, self._opening(root))]
-        best, found = min(times.values()), []
+    def propose(self, times: Mapping[str, float]) -> Iterator[Candidate]:
+        best = min(times.values(), default=0.0)
+        for root in self.roots:
+            if root is self.roots[0] or (times and times.get(root.candidate.digest, 0.0) <= PROMISING * best):
+                yield from self._varied(root, self._opening(root))
         ranked = [self.made[key] for key in sorted(times, key=times.__getitem__) if key in self.made]
         for form in (root.choice.form for root in self.roots):
             own = [c for c in ranked if c.choice.form == form and times[c.candidate.digest] <= CLOSE * best]
@@ -61,8 +85,8 @@ class ScheduleProposer:
                     if not isinstance(menu.chosen, RowsSchedule) or menu.traffic >= NOTICEABLE * best
                 }
                 unexplored = {} if place else self._unexplored(merged, best)
-                found += [merged.candidate, *self._varied(merged, options | unexplored)]
-        return found
+                yield merged.candidate
+                yield from self._varied(merged, options | unexplored)
 
     def _opening(self, root: Compiled) -> dict[str, list[Schedule]]:
         """Where there is a contraction, the small kernels around it wait until it is settled."""
@@ -72,7 +96,8 @@ class ScheduleProposer:
             for key, menu in root.menus.items()
             if not isinstance(menu.chosen, RowsSchedule)
         }
-        return options if options or root.choice.form.library else self._unexplored(root, 0.0)
+        rows = {key: list(menu.seeds)[:ROWS_SEEDS] for key, menu in root.menus.items()}
+        return options if options or root.choice.form.library else rows
 
     def _unexplored(self, compiled: Compiled, seconds: float) -> dict[str, list[Schedule]]:
         """Schedules for the rows kernels that have had none tried, and that could matter in a call of this length."""

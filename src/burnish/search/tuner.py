@@ -1,8 +1,9 @@
 """The search loop: propose, compile in parallel, prune, race. It does not care who writes the candidates."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -29,7 +30,7 @@ class Proposer(Protocol):
     def first(self) -> list[Candidate]:
         """The few likeliest candidates."""
 
-    def propose(self, times: Mapping[str, float]) -> list[Candidate]:
+    def propose(self, times: Mapping[str, float]) -> Iterable[Candidate]:
         """More to try, likeliest first, given the seconds of those that passed so far, by digest."""
 
 
@@ -65,15 +66,19 @@ class Tuner:
     def times(self) -> dict[str, float]:
         return {key: verdict.timing.seconds for key, (_, verdict) in self.tried.items() if verdict.timing}
 
-    def start(self, candidates: Sequence[Candidate]) -> None:
-        """Begin compiling whatever the store has no verdict on."""
+    def start(self, candidates: Iterable[Candidate], rank: int = 0) -> list[Candidate]:
+        """Begin compiling whatever the store has no verdict on, from `rank` on. Returns those still to be tried."""
+        waiting: dict[str, Candidate] = {}
         for candidate in candidates:
-            if candidate.digest in self.tried or candidate.digest in self.building:
-                continue
-            if known := self.store.verdict(self.context, candidate):
-                self._record(candidate, known)
-            else:
-                self.building[candidate.digest] = self.builders.submit(candidate, self.scope.region.graph)
+            key = candidate.digest
+            if key not in self.tried and key not in self.building:
+                if known := self.store.verdict(self.context, candidate):
+                    self._record(candidate, known)
+                else:
+                    self.building[key] = self.builders.submit(candidate, self.scope.region.graph, rank + len(waiting))
+            if key not in self.tried:
+                waiting[key] = candidate
+        return list(waiting.values())
 
     def _record(self, candidate: Candidate, verdict: Verdict) -> None:
         self.tried[candidate.digest] = candidate, verdict
@@ -83,10 +88,9 @@ class Tuner:
         if "out of memory" not in verdict.reason:  # that depends on who else is using the card
             self.store.save_verdict(context, candidate, verdict)
 
-    def _try(self, candidates: Sequence[Candidate], deadline: float | None) -> None:
+    def _try(self, candidates: Iterable[Candidate], deadline: float | None) -> None:
         """Each goes to the GPU as soon as it has compiled."""
-        self.start(candidates)
-        waiting = {self.building[c.digest]: c for c in candidates if c.digest not in self.tried}
+        waiting = {self.building[candidate.digest]: candidate for candidate in self.start(candidates)}
         try:
             for future in as_completed(waiting, deadline and max(deadline - time.monotonic(), 0)):
                 candidate = waiting[future]
@@ -98,23 +102,28 @@ class Tuner:
                     raise TimeoutError
         except TimeoutError:
             self.exhausted = True
-            for future, candidate in waiting.items():
-                if future.cancel():
-                    del self.building[candidate.digest]
+            self.stop()
 
-    def search(self, deadline: float) -> None:
-        """The first candidates are tried however late it is."""
-        first, best = self.proposer.first(), float("inf")
+    def stop(self) -> None:
+        """Drop what has not begun to compile."""
+        self.building = {key: future for key, future in self.building.items() if not future.cancel()}
+
+    def search(self, deadline: float, insist: bool = True) -> None:
+        """However late it is, the first candidates are tried: with `insist` until one passes, and without it if they
+        have compiled by then."""
+        first, best = self.proposer.first(), math.inf
         for number in range(MAX_ROUNDS):
             if time.monotonic() > deadline:
                 self.exhausted = True
                 break
-            proposed = self.proposer.propose(self.times if number else {})
-            self._try([*first, *proposed], deadline)
+            self._try(itertools.chain(first, self.proposer.propose(self.times if number else {})), deadline)
             best, before = min(self.times.values(), default=best), best
             if not self.times or best > WORTHWHILE * before:
                 break
-        self._try(first, None)
+        self._try([c for c in first if insist or (c.digest in self.building and self.building[c.digest].done())], None)
+        if insist and not self.times:
+            self._try(itertools.islice(self.proposer.propose({}), FINALISTS), None)
+        self.stop()
 
     def winner(self) -> tuple[Candidate, float] | None:
         """The fastest candidate that passes the whole accuracy rule and beats PyTorch's calls, with its seconds.

@@ -52,7 +52,7 @@ class DotEmitter(Emitter):
             )
 
     def _address(self, load: Load) -> tuple[Tile, Tile | None]:
-        """Vectors are read again for each tile. Kept from one to the next, as weights are, they would fill registers."""
+        """Vectors are read again for each tile. Kept from one to the next, like weights, they would fill registers."""
         pointer, mask = super()._address(load)
         moves = pointer.dims == {1} and pointer.depth < self.anchor.depth
         return self.define("{0}", pointer, self.anchor, hint="address") if moves else pointer, mask
@@ -122,11 +122,9 @@ class DotEmitter(Emitter):
     def _left(self, value: Expr, k: Axis, dtype: torch.dtype) -> Tile:
         tile = self.stored_as(value, dtype)
         sizes = (self.bindings[self.row].size, self.bindings[k].size)
-        return (
-            tile
-            if len(tile.dims) == 2
-            else self.define("{}.broadcast_to({}, {})", tile, *sizes, dims=frozenset([0, 1]))
-        )  # type: ignore[arg-type]
+        if len(tile.dims) == 2:
+            return tile
+        return self.define("{}.broadcast_to({}, {})", tile, *filter(None, sizes), dims=frozenset([0, 1]))
 
     def _right(self, value: Expr, k: Axis, other: Axis, dtype: torch.dtype) -> Tile:
         """It is loaded as it lies in memory, so that a block which two dots share is loaded once."""

@@ -57,12 +57,8 @@ class Operand:
 
     @property
     def tensors(self) -> set[Tensor]:
-        return {
-            load.tensor
-            for load in find(
-                Load, *filter(None, (*self.halves, self.unscale, self.risk, self.words and self.words.load))
-            )
-        }
+        parts = (*self.halves, self.unscale, self.risk, self.words.load if self.words else None)
+        return {load.tensor for load in find(Load, *filter(None, parts))}
 
 
 def is_tf32(value: Expr) -> bool:
