@@ -62,7 +62,34 @@ class Gated(nn.Module):
         return torch.stack(outputs)
 
 
+class Joined(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both = nn.Linear(34, 20)
+
+    def forward(self, x, h):
+        for now in x.unbind(1):
+            h = self.both(torch.cat([now, h], 1)).tanh()
+        return h
+
+
+class Stepped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.LSTMCell(14, 20)
+
+    def forward(self, x, h):
+        c, outputs = h * 2, []
+        for now in x:
+            h, c = self.cell(now, (h, c))
+            outputs.append(h)
+        return torch.stack(outputs), c
+
+
 LOOPS = {
+    "input joined to the state": lambda n: (Joined(), randn(3, n, 14), randn(3, 20)),
+    "one row": lambda n: (Gated(), randn(n, 1, 14), randn(1, 20)),
+    "library cell": lambda n: (Stepped(), randn(n, 17, 14), randn(17, 20)),
     "selective scan": lambda n: (selective, randn(2, n, 21), randn(2, n, 21), randn(2, n, 12), randn(2, n, 12)),
     "backwards": lambda n: (advantages, randn(n, 5, 31), randn(n, 5, 31), randn(n, 5, 1)),
     "two states, no stack": lambda n: (spiking, randn(3, 50, n), randn(3, 50)),
@@ -84,6 +111,29 @@ def test_a_loop_is_one_kernel_whatever_its_length(name, dtype):
             candidate.modules["region_0"].partition("def loop_kernel")[2].partition("def prepare")[0].count("\n")
         )
     assert abs(lengths[0] - lengths[1]) <= 2
+
+
+LAYERS = {
+    "gru": (lambda: nn.GRU(13, 20, 2, batch_first=True, bidirectional=True), [(3, 6, 13), (4, 3, 20)], 4),
+    "lstm": (lambda: nn.LSTM(13, 24, 2), [(7, 18, 13)], 2),
+    "projected lstm": (lambda: nn.LSTM(13, 24, proj_size=17, bidirectional=True), [(5, 2, 13)], 2),
+    "unbatched rnn": (lambda: nn.RNN(9, 33, bias=False, nonlinearity="relu"), [(11, 9)], 1),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_recurrent_layer_is_one_kernel_for_each_direction(name, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    make, shapes, loops = LAYERS[name]
+    subject = Subject(make().to(dtype), *(randn(shape).to(dtype) for shape in shapes))
+    assert sum("loop_kernel" in kernel for kernel in launches(subject.candidate())) == loops
+    for place in (0, -1):
+        subject.assert_right(subject.tuned(lambda key, menu, place=place: menu.seeds[place if "loop" in key else 0]))
+
+
+def test_layers_that_no_loop_holds_stay_with_pytorch():
+    assert Subject(nn.GRU(4, 300), randn(3, 2, 4)).left_to_pytorch == ["gru"]
 
 
 def test_a_loop_whose_middle_is_read_stays_unrolled():

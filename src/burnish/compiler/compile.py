@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from burnish.compiler import grouping, inlining, storage
+from burnish.compiler import grouping, inlining, layers, storage
 from burnish.compiler.emit.module import HostStep, print_module
 from burnish.compiler.emit.printer import reserved_names
 from burnish.compiler.ir.expr import Program
@@ -21,7 +21,7 @@ from burnish.device.cards import Card
 from burnish.graph import layouts
 from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Graph, Names, Node, rename
-from burnish.graph.loops import Loop, find_loops
+from burnish.graph.loops import LAYERS, Loop, find_loops
 from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate, digest
 
@@ -36,6 +36,8 @@ class Coverage:
         self.answers: dict[str, bool] = {}
 
     def __call__(self, node: Node) -> bool:
+        if node.op in LAYERS:
+            return layers.fits(self.graph, node) and self.graph.metas[node.outputs[0]].device == self.device
         metas = [self.graph.metas.get(name) for name in (*node.reads, *node.outputs)]
         anonymous = node.renamed({name: str(place) for place, name in enumerate((*node.reads, *node.outputs))})
         key = digest(anonymous, metas, [name in self.lowering.readers for name in node.outputs])
@@ -100,7 +102,7 @@ class RegionCompiler:
         return next(iter(lowering.convolutions), None)
 
     def starts(self) -> Iterator[Choice]:
-        if any(find_loops(self.graph, self.graph.nodes)):
+        if self.graph.nodes[-1].op in LAYERS or any(find_loops(self.graph, self.graph.nodes)):
             yield Choice()
             return
         convolves = any(node.op.startswith("conv") for node in self.graph.nodes) and self.convolution
@@ -130,6 +132,9 @@ class RegionCompiler:
                 steps.append(step)
                 continue
             lowering = Lowering(graph, names, self.tf32, form.packing)
+            if step.nodes[-1].op in LAYERS:
+                steps += layers.lower_layers(step.nodes[-1], lowering, frozen)
+                continue
             if loop := next(find_loops(graph, step.nodes), None):
                 steps += _with_loop(graph, step, loop, lowering, frozen)
                 continue

@@ -5,21 +5,53 @@ are then ordinary stages, so a product with the input is taken for all steps at 
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from burnish.compiler import inlining
-from burnish.compiler.ir.expr import Expr, Load, Program, Stage, Tensor, find, rewrite
+from burnish.compiler.ir.expr import (
+    FLOAT,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Program,
+    Reduce,
+    Stage,
+    Tensor,
+    find,
+    indices_of,
+    position,
+    rewrite,
+)
 from burnish.compiler.ir.index import Axis, Index, flatten, unflatten, weighted
 from burnish.compiler.lowering import Lowering
 from burnish.compiler.streams import Puller, Unfit
 from burnish.graph.graph import Graph, Names
-from burnish.graph.loops import Loop, Window
+from burnish.graph.loops import MAX_STATE_WIDTH, Loop, Window
 from burnish.problem.tensors import Meta
 
-MAX_WIDTH = 256
+
+@dataclass(frozen=True)
+class State:
+    """The first two have the steps as their first dimension."""
+
+    before: Tensor
+    after: Tensor
+    initial: Tensor
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A loop whose body has been lowered. Its results are tensors of the body, with the places for their elements."""
+
+    count: int
+    states: Sequence[State]
+    stacks: Sequence[tuple[Tensor, Callable[[Index, Sequence[Index]], Load]]]  # at every step
+    finals: Sequence[tuple[Tensor, Callable[[Sequence[Index]], Load]]]
 
 
 @dataclass(frozen=True)
@@ -49,37 +81,75 @@ def lower_loop(
     """What comes before the loop's kernel, and the loop. `lowering` holds the calls before it, of whose results
     `also` are wanted anyway. Raises `Unfit`."""
     names = lowering.names
-    states = {name: _with_steps(Tensor(names.fresh("state"), graph.metas[name]), loop.steps) for name in loop.carries}
-    values = _lower_body(graph, loop, lowering, names, states)
-    initials = {
-        name: lowering.define(graph.metas[name], _seen(lowering.tensor(window.base), window))
-        for name, (_, window) in loop.carries.items()
-    }
-    wanted = {own for own, _ in (*loop.carries.values(), *loop.stacks.values())} | set(loop.finals.values())
-    outputs = frozenset([*(values[name] for name in wanted), *initials.values(), *also])
+    before = {name: _with_steps(Tensor(names.fresh("state"), graph.metas[name]), loop.steps) for name in loop.carries}
+    values = _lower_body(graph, loop, lowering, names, before)
+    states = [
+        State(before[name], values[own], lowering.define(graph.metas[name], _seen(lowering.tensor(first.base), first)))
+        for name, (own, first) in loop.carries.items()
+    ]
+    stacks = [
+        (values[own], functools.partial(_in_stack, lowering.tensor(name), dim, values[own].shape[1:]))
+        for name, (own, dim) in loop.stacks.items()
+    ]
+    finals = [(values[own], lowering.tensor(name).__getitem__) for name, own in loop.finals.items()]
+    return rolled(Steps(loop.steps, states, stacks, finals), lowering, frozen, also)
+
+
+def rolled(steps: Steps, lowering: Lowering, frozen: set[str], also: list[Tensor]) -> tuple[Program, Recurrence]:
+    """Takes the stages out of `lowering`."""
+    names, states = lowering.names, {state.before for state in steps.states}
+    wanted = [tensor for state in steps.states for tensor in (state.after, state.initial)]
+    outputs = frozenset([*wanted, *(tensor for tensor, _ in (*steps.stacks, *steps.finals)), *also])
     weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
     program = inlining.simplify(Program(tuple(lowering.stages), outputs, weights), names)
+    lowering.stages.clear()
+    stages = [part for stage in program.stages for part in _by_piece(stage, states, names)]
 
     inside: dict[Tensor, Stage] = {}
-    for stage in program.stages:
-        if any(load.tensor in inside or load.tensor in states.values() for load in stage.loads):
+    for stage in stages:
+        if any(load.tensor in inside or load.tensor in states for load in stage.loads):
             inside[stage.target] = stage
-    shape = max((graph.metas[name].shape for name in loop.carries), key=math.prod)
-    starts = {stage.target: stage for stage in program.stages if stage.target in initials.values()}
+    shape = max((state.shape[1:] for state in (state.before for state in steps.states)), key=math.prod)
+    before = {stage.target: stage for stage in stages if stage.target not in inside}
     for column in (*reversed(range(len(shape))), None)[:: 1 if any(s.reduction for s in inside.values()) else -1]:
-        fitting = _Fitting(shape, column, loop.steps, inside)
         try:
-            recurrence = fitting.recurrence(
-                loop, lowering, values, states, {name: starts[t] for name, t in initials.items()}, names
-            )
+            recurrence = _Fitting(shape, column, steps.count, inside).recurrence(steps, before, names)
         except Unfit:
             continue
         roots = [value for carry in recurrence.carries for value in (carry.initial, carry.following) if value]
         read = {load.tensor for load in find(Load, *roots, *(value for _, value in recurrence.stores))}
-        before = tuple(stage for stage in program.stages if stage.target not in inside)
-        kept = frozenset(stage.target for stage in before if stage.target in read or stage.target in also)
-        return dataclasses.replace(program, stages=inlining.live(before, kept), outputs=kept), recurrence
+        kept = frozenset(tensor for tensor in before if tensor in read or tensor in also)
+        return dataclasses.replace(program, stages=inlining.live(list(before.values()), kept), outputs=kept), recurrence
     raise Unfit
+
+
+def _by_piece(stage: Stage, states: Container[Tensor], names: Names) -> list[Stage]:
+    """A product with a concatenation that holds a state is a sum of two, one of which may not need the state."""
+    reduce = stage.reduction
+    if not isinstance(reduce, Reduce) or reduce.kind != "sum" or not any(x.tensor in states for x in stage.loads):
+        return [stage]
+    k = reduce.over[0]
+    tests = (test.args for test in find(Op, reduce) if test.name == "lt" and test.args[0] is position(k.index))
+    seam = next((int(end.value) for _, end in tests if isinstance(end, Const)), 0)
+    if not 0 < seam < k.extent or len(reduce.over) > 1:
+        return [stage]
+    parts = []
+    for start, end in ((0, seam), (seam, k.extent)):
+        own = Axis(k.name, end - start)
+        value = Reduce("sum", (own,), (rewrite(reduce.state[0], {k: own.index + start}),), 0)
+        parts.append(Stage(Tensor(names.fresh("piece"), Meta.dense(stage.target.shape, FLOAT)), stage.axes, value))
+    first, second = (part.target[indices_of(stage.axes)] for part in parts)
+    total = rewrite(stage.value, {}, lambda node: first + second if isinstance(node, Reduce) else node)
+    return [
+        *(piece for part in parts for piece in _by_piece(part, states, names)),
+        dataclasses.replace(stage, value=total),
+    ]
+
+
+def _in_stack(stack: Tensor, dim: int, shape: Sequence[int], step: Index, at: Sequence[Index]) -> Load:
+    dim %= len(stack.shape)
+    at = unflatten(flatten(at, shape), [*stack.shape[:dim], *stack.shape[dim + 1 :]])
+    return stack[(*at[:dim], step, *at[dim:])]
 
 
 def _with_steps(tensor: Tensor, steps: int) -> Tensor:
@@ -139,7 +209,8 @@ class _Fitting:
     def __init__(self, shape: tuple[int, ...], column: int | None, steps: int, inside: dict[Tensor, Stage]) -> None:
         self.column, self.rank, self.step, self.inside = column, len(shape), Axis("step", steps), inside
         self.row = Axis("row", math.prod(size for dim, size in enumerate(shape) if dim != column))
-        self.puller = Puller(self.row, (self.step,), inside)
+        # No index mentions a lone row. The step then tells the state's values from the weights.
+        self.puller = Puller(self.row, (self.step,), inside) if self.row.extent > 1 else Puller(self.step, (), inside)
 
     def _at(self, shape: Sequence[int]) -> tuple[Index, ...]:
         """The element of a value that the row and its column compute."""
@@ -159,43 +230,23 @@ class _Fitting:
             raise Unfit
         return value
 
-    def recurrence(
-        self,
-        loop: Loop,
-        lowering: Lowering,
-        values: dict[str, Tensor],
-        states: dict[str, Tensor],
-        starts: dict[str, Stage],
-        names: Names,
-    ) -> Recurrence:
-        following = {
-            own: self._value(values[own]) for own in (*(own for own, _ in loop.carries.values()), *loop.finals.values())
-        }
-        stores = []
-        for name, (own, dim) in loop.stacks.items():
-            stack, shape = lowering.tensor(name), values[own].shape[1:]
-            dim %= len(stack.shape)
-            at = unflatten(flatten(self._at(shape), shape), [*stack.shape[:dim], *stack.shape[dim + 1 :]])
-            stores.append((stack[(*at[:dim], self.step.index, *at[dim:])], self._value(values[own])))
+    def recurrence(self, steps: Steps, before: Mapping[Tensor, Stage], names: Names) -> Recurrence:
+        """`before` holds the stages that need no state."""
+        states, finals = {state.after: state for state in steps.states}, dict(steps.finals)
+        following = {tensor: self._value(tensor) for tensor in (*states, *finals)}
+        stores = [(place(self.step.index, self._at(t.shape[1:])), self._value(t)) for t, place in steps.stacks]
         loads = find(Load, *following.values(), *(value for _, value in stores))
-        carries, earlier = [], {own: name for name, (own, _) in loop.carries.items()}
-        for own, value in following.items():
-            at, name = self._at(values[own].shape[1:]), earlier.get(own, "")
-            reads = tuple(load for load in loads if name and load.tensor is states[name])
+        carries = []
+        for tensor, value in following.items():
+            at, state = self._at(tensor.shape[1:]), states.get(tensor)
+            reads = tuple(load for load in loads if state and load.tensor is state.before)
             if not all(self._is_own(load, at) for load in reads):
                 raise Unfit
-            final = next((lowering.tensor(last)[at] for last, same in loop.finals.items() if same == own), None)
-            carries.append(
-                Carry(
-                    values[own][(self.step.index, *at)],
-                    reads,
-                    starts[name].value_at(at) if name else None,
-                    value,
-                    final,
-                )
-            )
+            initial = before[state.initial].value_at(at) if state else None
+            final = finals[tensor](at) if tensor in finals else None
+            carries.append(Carry(tensor[(self.step.index, *at)], reads, initial, value, final))
         axes = tuple(axis for known in self.puller.pool.values() for axis in known)
-        if any(axis.extent > MAX_WIDTH for axis in axes):
+        if any(axis.extent > MAX_STATE_WIDTH for axis in axes):
             raise Unfit
         return Recurrence(names.fresh("loop_kernel"), self.step, self.row, axes, tuple(carries), tuple(stores))
 

@@ -92,7 +92,8 @@ class Scheduler:
         return self._drain(once, kept, tuned=False), self._drain(each_call, kept, tuned=True)
 
     def loop_kernel(self, recurrence: Recurrence) -> Kernel:
-        schedule = self._choose(f"{recurrence.name} (loop)", loop.schedules(recurrence, self.card), loop.neighbours)
+        """The loops of one region are layers or directions, and so alike enough to share a schedule."""
+        schedule = self._choose("steps (loop)", loop.schedules(recurrence, self.card), loop.neighbours)
         return loop.lower(recurrence, schedule)
 
     def _plan_streams(self, stages: list[Stage], kept: set[Tensor], frozen: set[Tensor]) -> list[Stage]:

@@ -18,6 +18,8 @@ MIN_STEPS, MAX_BODY = 8, 96
 MIN_STEPS_WITHOUT_INPUT = 32
 """A shorter loop that reads no sequence is as well left unrolled."""
 MAX_STATE_WIDTH = 256
+LAYERS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
+"""Calls that are loops themselves."""
 _NEIGHBOURS = ("roll", "conv", "pad", "pool", "slice_scatter")
 
 
@@ -104,7 +106,7 @@ def _arguments(node: Node) -> list[str]:
 
 def _rolled(views: _Views, steps: list[list[Node]]) -> Loop | None:
     graph, body = views.graph, steps[1]
-    if any(word in node.op for node in body for word in _NEIGHBOURS):  # a stencil, whose steps are windows
+    if any(node.op in LAYERS or word in node.op for node in body for word in _NEIGHBOURS):  # stencils are windows
         return None
     made = [[name for node in step for name in node.outputs] for step in steps]
     places = {name: (step, place) for step, names in enumerate(made) for place, name in enumerate(names)}
@@ -134,7 +136,7 @@ def _rolled(views: _Views, steps: list[list[Node]]) -> Loop | None:
         if seen[lag:] != wanted or windows.setdefault(names[1], own) != own:
             return None
     fed = any(window.advance for window in windows.values()) or len(steps) >= MIN_STEPS_WITHOUT_INPUT
-    multiplies = any(node.op in CONTRACTIONS for node in body)
+    multiplies = any(node.op in CONTRACTIONS or node.op.endswith("_cell") for node in body)
     if not carries or not fed or (multiplies and any(graph.metas[c].shape[-1:] > (MAX_STATE_WIDTH,) for c in carries)):
         return None
     return _with_results(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from burnish.graph.floor import CONTRACTIONS, flops_of
 from burnish.graph.graph import Graph, Names, Node, Ref, names_in
-from burnish.graph.loops import Loop, find_loops
+from burnish.graph.loops import LAYERS, Loop, find_loops
 
 MAX_NODES = 96
 """Compile time grows faster than a kernel does, so long chains are cut."""
@@ -210,9 +210,10 @@ def _group(
             start([node], compilable(node))
             last_write = len(groups) - 1
             continue
-        if not compilable(node):
+        if not compilable(node) or node.op in LAYERS:
             flush(node.reads)
-            start([node], False)
+            start([node], compilable(node))
+            rolled.update({id(node): len(groups) - 1} if groups[-1][0] else {})
             continue
         before = pending(list(node.reads))
         latest = max((home.get(name, -1) for member in (*before, node) for name in member.reads), default=-1)

@@ -16,6 +16,7 @@ from burnish.errors import BurnishError, describe
 from burnish.graph import rewrites, source
 from burnish.graph.floor import contraction_seconds, work_of
 from burnish.graph.graph import Graph
+from burnish.graph.loops import LAYERS
 from burnish.graph.regions import Layout, Region, cut
 from burnish.judge.court import Scope, Survey
 from burnish.judge.judge import Judge
@@ -148,7 +149,8 @@ class Planner:
         products, convolutions = self.survey.tf32
         metas = region.graph.metas
         kernels = [metas[node.args[1].name] for node in region.graph.nodes if node.op.startswith("conv")]
-        if convolutions and any(kernel.dtype == torch.float32 and min(kernel.shape[:2]) < 16 for kernel in kernels):
+        thin = any(kernel.dtype == torch.float32 and min(kernel.shape[:2]) < 16 for kernel in kernels)
+        if convolutions and (thin or region.nodes[-1].op in LAYERS):
             error = self.judge.try_out(Scope(self.graph, region), source.as_pytorch(region.graph)).reference_error
             convolutions = error is None or error > FP32_ERROR
         return products, convolutions

@@ -3,7 +3,7 @@
 A few dozen operators have a rule. Any other is taken apart with PyTorch's own decompositions until only those are left.
 """
 
-from burnish.compiler.lowering import attention, convolution, movement, pointwise, products, reducing  # noqa: F401  (they register rules)
+from burnish.compiler.lowering import attention, cells, convolution, movement, pointwise, products, reducing  # noqa: F401  (they register rules)
 from burnish.compiler.lowering.context import Lowering, Unsupported
 
 __all__ = ["Lowering", "Unsupported"]

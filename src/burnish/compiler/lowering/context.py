@@ -121,6 +121,14 @@ class Lowering(TorchDispatchMode):
             if name in needed:
                 self._name(node, name, self._tensor_behind(stand_in))
 
+    def apply(self, function: Callable[..., Any], *tensors: Any) -> Any:
+        """Lower a function of PyTorch's operators. Its arguments and results may be lists of tensors."""
+        stand_ins = pytree.tree_map(lambda tensor: tensor.meta.empty(), tensors)
+        self._record(stand_ins, tensors)
+        with self:
+            results = function(*stand_ins)
+        return pytree.tree_map(self._tensor_behind, results)
+
     def _name(self, node: Node, name: str, source: Tensor) -> None:
         """Give a result the name and layout that it has in the graph."""
         if node.writes:

@@ -38,6 +38,7 @@ class DotEmitter(Emitter):
         in fp16 if `operands` has its right factor, and else three in TF32."""
         super().__init__(kernel, 2)
         self.row, self.copies, self.operands = row, copies, operands
+        self.one_row = False  # whether dots do without the tensor cores
         self.failures: Tile | None = None  # for each row, whether fp16 has failed it
         self.anchor = literal(0)
         self.twins = {axis: Axis(f"{axis.name}_down", axis.extent) for axis in axes}
@@ -80,7 +81,10 @@ class DotEmitter(Emitter):
     def _dot(self, reduce: Reduce, before: Tile | None) -> Tile:
         factors, (k,), (other,) = factors_of(reduce, self.row), reduce.over, reduce.axes & self.twins.keys()
         assert factors is not None
-        if operand := self.operands.get((factors[1], k)):
+        if self.one_row:
+            tiles = self.tile(self._zero_beyond(factors[0], k)), self._right(factors[1], k, other, FLOAT)
+            tile = self.define("tl.sum({}.T * {}, 0)[None, :]", *tiles, name="product")
+        elif operand := self.operands.get((factors[1], k)):
             tile = self._split_dot(factors[0], operand, k, other)
         elif (dtype := dot_dtype(factors)) is None:
             tiles = self._left(self._zero_beyond(factors[0], k), k, FLOAT), self._right(factors[1], k, other, FLOAT)

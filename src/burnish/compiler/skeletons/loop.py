@@ -22,15 +22,26 @@ class LoopSchedule:
     unroll: int = 1
 
 
-def _has_dots(loop: Recurrence) -> bool:
+WEIGHTS_IN_A_THREAD = 200
+"""The most that its registers hold beside the state."""
+
+
+def _weights(loop: Recurrence) -> int:
+    """How many elements the right factors of its dots have."""
     values = [*(carry.following for carry in loop.carries), *(value for _, value in loop.stores)]
-    return any(reduce.axes.intersection(loop.axes) for reduce in find(Reduce, *values))
+    sides = ((dot.over[0], other) for dot in find(Reduce, *values) for other in dot.axes.intersection(loop.axes))
+    return sum(power_of_two(k.extent) * power_of_two(other.extent) for k, other in sides)
 
 
 def schedules(loop: Recurrence, card: Card) -> list[LoopSchedule]:
     """The likeliest first. Steps follow each other, so it takes many programs to hide their latency."""
-    if _has_dots(loop):
-        return [LoopSchedule(rows, warps, 2) for rows, warps in ((MIN_DOT, 4), (MIN_DOT, 8), (MIN_DOT, 2), (64, 4))]
+    if weights := _weights(loop):
+        fewest = min(power_of_two(math.ceil(weights / (32 * WEIGHTS_IN_A_THREAD))), 16)
+        alone = [LoopSchedule(1, warps, 3) for warps in (4, 8, 2, 16, 1) if warps >= fewest]
+        blocks = [LoopSchedule(MIN_DOT, warps, 2) for warps in (8, 4, 2) if warps >= fewest // 2]
+        if loop.row.extent <= card.processors:
+            return alone + blocks * (loop.row.extent > 1)
+        return blocks + [LoopSchedule(64, 4, 2)] * (fewest <= 4) + alone[:2]
     width = power_of_two(max((axis.extent for axis in loop.axes), default=1))
     each = min(power_of_two(loop.row.extent * width // (512 * card.processors)), 8)
     shapes = itertools.product((each, max(each // 2, 1), 2 * each), (2, 4, 1))
@@ -50,9 +61,10 @@ def lower(loop: Recurrence, schedule: LoopSchedule) -> Kernel:
     summary = f"Takes each row through {loop.step.extent} steps, with its state in registers."
     kernel = Kernel(loop.name, summary, math.ceil(loop.row.extent / schedule.rows))
     kernel.options["num_warps"] = schedule.warps
-    e = DotEmitter(kernel, loop.row, frozenset(loop.axes), False, {})
+    e = DotEmitter(kernel, loop.row if loop.row.extent > 1 else loop.step, frozenset(loop.axes), False, {})
+    e.one_row = schedule.rows == 1
     for axis in loop.axes:
-        e.bind_whole(axis, MIN_DOT if _has_dots(loop) else 1)
+        e.bind_whole(axis, MIN_DOT if _weights(loop) else 1)
     size = e.constant("BLOCK_ROWS", schedule.rows)
     first = e.block_start(e.define("tl.program_id(0)"), size, loop.row.extent)
     e.bind_block(loop.row, 0, size, first, loop.row.extent % schedule.rows != 0)
