@@ -1,5 +1,7 @@
 """Quantised weights, gathered weights and scatters, against eager."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,7 +44,14 @@ def table(packed, levels, x):
     return F.linear(x, levels[codes.long()]).relu()
 
 
+def with_offsets(packed, scales, offsets, x):
+    codes = torch.cat([packed & 15, packed >> 4], 1).view(len(packed), scales.shape[1], -1)
+    return F.linear(x, (codes.to(x.dtype) * scales + offsets).flatten(1))
+
+
 QUANTISED = {
+    "4 bits in long groups": lambda: (Frozen(nibbles, bytes_of(470, 192), torch.rand(470, 3, 1).half()), 384),
+    "4 bits with offsets": lambda: (Frozen(with_offsets, bytes_of(470, 160), *randn(2, 470, 5, 1).half()), 320),
     "4 bits in groups": lambda: (Frozen(nibbles, bytes_of(470, 160), torch.rand(470, 5, 1).half()), 320),
     "3 bits with zero points": lambda: (
         Frozen(
@@ -57,10 +66,10 @@ QUANTISED = {
 }
 
 
-@pytest.mark.parametrize("name", QUANTISED)
-def test_codes_are_repacked_once_and_unpacked_in_the_product(name):
+@pytest.mark.parametrize(("name", "dtype"), list(zip(QUANTISED, itertools.cycle([torch.bfloat16, torch.float16]))))
+def test_codes_are_repacked_once_and_unpacked_in_the_product(name, dtype):
     model, width = QUANTISED[name]()
-    subject = Subject(model, randn(5, width).half())
+    subject = Subject(model.to(dtype), randn(5, width).to(dtype))
     for pick in (0, -1):
         candidate = subject.assert_right(subject.tuned(lambda _, menu, pick=pick: menu.seeds[pick]), SPECIAL)
         run = candidate.modules["region_0"].partition("def run(")[2]

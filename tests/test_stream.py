@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn, randn
 
 from burnish.compiler.compile import Form
 from burnish.compiler.skeletons.stream import StreamSchedule
+from burnish.graph import rewrites
 
 pytestmark = pytest.mark.triton
 BASE = StreamSchedule(64, 32, 4, 2, whole=64)
@@ -111,6 +113,31 @@ CHAINS = {
 def test_a_chain_of_thin_layers_is_one_kernel(name, dtype):
     subject = Subject(CHAINS[name]().to(dtype), randn(3, 50, 24).to(dtype))
     assert len(launches(subject.assert_right(streamed(subject), SPECIAL))) == 1 + (dtype == torch.float32)  # its repair
+
+
+def two_gates(x, norm, a, b, c, d):
+    z = norm(x)
+    return a(z) * b(z).sigmoid(), (c(z) * d(z).tanh()).sum(-1)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_siblings_take_their_rows_once(merged):
+    subject = Subject(Block(two_gates, *[(24, 70)] * 4).half(), randn(3, 50, 24).half())
+    if merged:
+        subject.rewrite(rewrites.merge_siblings)
+    candidate = subject.assert_right(streamed(subject), SPECIAL)
+    assert len(launches(candidate)) == 1 and candidate.modules["region_0"].count("tl.load(x_ptr") == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_a_wide_gate_ends_in_its_products_epilogue(tokens, dtype):
+    model = Block(lambda x, _, a, b: F.silu(a(x)) * b(x), (530, 550), (530, 550))
+    subject = Subject(model.to(dtype), randn(tokens, 530).to(dtype))
+    subject.rewrite(rewrites.merge_siblings)
+    whole = subject.tuned(lambda _, menu: replace(menu.chosen, splits=1))
+    assert "1100)" not in subject.assert_right(whole, SPECIAL).modules["region_0"].partition("def run(")[2]
+    subject.assert_right(subject.tuned(lambda _, menu: replace(menu.chosen, splits=2, persistent=0, sweep=1)))
 
 
 def test_a_kernel_matrix_is_never_formed():

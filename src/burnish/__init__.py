@@ -5,10 +5,31 @@ from typing import TYPE_CHECKING, Any
 from burnish.errors import BurnishError
 
 if TYPE_CHECKING:
-    from burnish.api import CheckOptions, FallbackWarning, Options, check, optimize, result_of
+    from burnish.api import (
+        CheckOptions,
+        FallbackError,
+        FallbackWarning,
+        Options,
+        check,
+        fallbacks,
+        optimize,
+        result_of,
+        warmup,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["BurnishError", "CheckOptions", "FallbackWarning", "Options", "check", "optimize", "result_of"]
+__all__ = [
+    "BurnishError",
+    "CheckOptions",
+    "FallbackError",
+    "FallbackWarning",
+    "Options",
+    "check",
+    "fallbacks",
+    "optimize",
+    "result_of",
+    "warmup",
+]
 
 
 def __getattr__(name: str) -> Any:

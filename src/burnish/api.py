@@ -28,7 +28,7 @@ from burnish.problem.problem import Domain, Instance, Precision, Settings, blame
 from burnish.problem.submission import Constraints, Submission, read_submission, validated
 from burnish.report.tables import markdown
 from burnish.runtime import binding, module
-from burnish.runtime.module import FallbackWarning
+from burnish.runtime.module import FallbackError, FallbackWarning, fallbacks, warmup
 from burnish.search import budget
 from burnish.search.checking import Checker, Rules
 from burnish.search.optimize import reuse_or_optimize, stored
@@ -36,7 +36,17 @@ from burnish.search.result import Result
 from burnish.search.workshop import Workshop
 from burnish.store.store import default_home
 
-__all__ = ["CheckOptions", "FallbackWarning", "Options", "check", "optimize", "result_of"]
+__all__ = [
+    "CheckOptions",
+    "FallbackError",
+    "FallbackWarning",
+    "Options",
+    "check",
+    "fallbacks",
+    "optimize",
+    "result_of",
+    "warmup",
+]
 
 _results: weakref.WeakKeyDictionary[nn.Module, Result] = weakref.WeakKeyDictionary()
 
@@ -46,6 +56,7 @@ class Options:
     budget: str | float = budget.DEFAULT
     precision: Precision = "default"
     inplace: bool = False  # take the model over, and make no copy of its weights
+    strict: bool = False  # raise on a call that the kernels cannot take
     output: str | Path | None = None  # a folder to write the result to, as a package
     target: str | None = None  # a card to write untimed kernels for, such as "h100"
     domains: Mapping[str, Domain] = field(default_factory=dict)
@@ -62,6 +73,8 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
     if "train" in kwargs and "train" not in binding.parameters_of(wrapped) and kwargs.pop("train"):
         raise BurnishError("Burnish optimizes inference only: train=True is not supported.")
     options = _take_options(Options, wrapped, kwargs)
+    if module.disabled():
+        return module.finish(model, "eager", None, options.inplace)
     seconds, folder = budget.seconds(options.budget), options.output and Path(options.output)
     if folder:
         writer.replaceable_files(folder)
@@ -79,7 +92,7 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
     kernels = None
     if result.winner == "plan" and result.candidate:
         kernels = module.Kernels(result.candidate.load(), result.interface, result.constant_tensors())
-    fast = module.finish(model, result.winner, kernels, options.inplace)
+    fast = module.finish(model, result.winner, kernels, options.inplace, options.strict)
     _results[fast] = result
     return fast
 

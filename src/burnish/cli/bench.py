@@ -27,6 +27,7 @@ def bench(
     every_baseline: Annotated[
         bool, typer.Option("--every-baseline", help="Also those that lost an earlier run.")
     ] = False,
+    baseline_limit: Annotated[str, typer.Option(help="How long each baseline may take to compile.")] = "10m",
     budget: shared.Budget = budgets.DEFAULT,
     overrides: shared.Overrides = None,
     dtype: Annotated[
@@ -53,9 +54,9 @@ def bench(
                 busy = [f"{name}: {what}" for name, what in list(doing.items()) if what]
                 display("\n".join([f"{len(doing) - len(busy)} of {len(problems)} done: ", *busy]))
 
-            records = Bench(workshop, budgets.seconds(budget), results or [], every_baseline).run(
-                problems, jobs, progress
-            )
+            limit = shared.seconds("--baseline-limit", baseline_limit)
+            runner = Bench(workshop, budgets.seconds(budget), results or [], every_baseline, limit)
+            records = runner.run(problems, jobs, progress)
     elif results:
         records = list(read_records(results).values())
         if not records:

@@ -5,16 +5,16 @@ to need few bits. They are stored so that one field of a block of words is a who
 and moves nothing between threads.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import torch
 
-from burnish.compiler.ir.expr import FLOAT, Const, Expr, Load, Op, Tensor, cast, const, find, op, walk
+from burnish.compiler.ir.expr import FLOAT, ROUNDINGS, Const, Expr, Load, Op, Tensor, cast, const, find, op, walk
 from burnish.compiler.ir.index import Axis, Index, Lookup, constant
 from burnish.compiler.tiling import power_of_two
 
-MAX_BITS = 6
+MAX_BITS, WORD_BITS = 6, 16
 
 
 def bits_of(value: Expr) -> int | None:
@@ -41,21 +41,57 @@ def bits_of(value: Expr) -> int | None:
 
 
 @dataclass(frozen=True)
+class Affine:
+    """(code - zero) * scale + bias. The difference is a small integer, so 16-bit arithmetic rounds only once."""
+
+    zero: Expr
+    scale: Expr
+    bias: Expr
+
+
+@dataclass(frozen=True)
 class Codes:
     value: Expr
     bits: int
 
     @property
     def fields(self) -> int:
-        """In a word of 32 bits."""
-        return 32 // power_of_two(self.bits)
+        return WORD_BITS // power_of_two(self.bits)
+
+    def affine(self, factor: Expr, dtype: torch.dtype) -> Affine | None:
+        """If the factor has that form, with a scale and a bias that `dtype` holds."""
+
+        def bare(node: Expr) -> Expr:
+            while node is not self.value and isinstance(node, Op) and node.name in ("cast", ROUNDINGS[dtype]):
+                if node.dtype in (torch.uint8, torch.bool) or (node.dtype != FLOAT == node.args[0].dtype):
+                    break
+                node = node.args[0]
+            return node
+
+        def peeled(node: Expr, name: str, neutral: float, fits: Callable[[Expr], bool]) -> tuple[Expr, Expr]:
+            if isinstance(node := bare(node), Op) and node.name == name and node.dtype != torch.uint8:
+                for inner, other in (node.args, node.args[::-1])[: 1 if name == "sub" else 2]:
+                    if self.value not in walk([other]) and fits(other):
+                        return inner, cast(other, FLOAT)
+            return node, const(neutral, FLOAT)
+
+        def is_narrow(node: Expr) -> bool:
+            return isinstance(node := bare(node), Load) and node.tensor.meta.dtype == dtype
+
+        def is_small_integer(node: Expr) -> bool:
+            node = bare(node)
+            return node.value in range(128) if isinstance(node, Const) else (bits_of(node) or 9) <= 8
+
+        rest, bias = peeled(factor, "add", 0, is_narrow)
+        rest, scale = peeled(rest, "mul", 1, is_narrow)
+        rest, zero = peeled(rest, "sub", 0, is_small_integer)
+        return Affine(zero, scale, bias) if bare(rest) is self.value else None
 
     def field(self, factor: Expr, word: Expr, number: int) -> Expr:
         """The factor, with that field of the word in place of the codes."""
         shift = number * power_of_two(self.bits)
         integer = op("shift_right", word, shift) & (2**self.bits - 1)
-        half = op("shift_right", word, 16) if shift >= 16 else word
-        as_float = Op("field_as_float", (half, const(shift % 16, torch.int32), const(self.bits, torch.int32)), FLOAT)
+        as_float = Op("field_as_float", (word, const(shift, torch.int32), const(self.bits, torch.int32)), FLOAT)
 
         def index(old: Index) -> Index:
             new = constant(old.constant)

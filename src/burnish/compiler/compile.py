@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from burnish.compiler import grouping, inlining, layers, storage
+from burnish.compiler import gates, grouping, inlining, layers, storage
 from burnish.compiler.emit.module import HostStep, print_module
 from burnish.compiler.emit.printer import reserved_names
 from burnish.compiler.ir.expr import Program
@@ -64,6 +64,7 @@ class Form:
     recomputes: bool = False  # whether a cheap contraction runs twice, first for its statistics, and is never stored
     slides: bool = True  # whether windows get their own skeleton, or share kernels with reductions instead
     streams: bool = False  # whether chains of contractions share a kernel
+    overlaps: bool = False  # whether each kernel starts before the one before it has ended
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,8 @@ class RegionCompiler:
             outputs = frozenset(lowering.tensors[name] for name in step.outputs)
             weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
             program = Program(tuple(lowering.stages), outputs, weights)
-            program = storage.fitted(grouping.by_expert(inlining.simplify(program, names), names))
+            program = grouping.by_expert(inlining.simplify(program, names), names)
+            program = storage.fitted((gates.apart if form.streams else gates.interleaved)(program, names))
             steps.append((form.recomputes and storage.recomputed(program, names)) or program)
         return self._lowered.setdefault(form, (list(layout.prepared), steps, names))
 
@@ -167,7 +169,7 @@ class RegionCompiler:
         chosen = {key: menu.chosen for key, menu in scheduler.menus.items()}
         candidate = Candidate(
             name="library call and generated kernels" if choice.form.library else "generated kernels",
-            source=print_module(self.graph, preparing, running),
+            source=print_module(self.graph, preparing, running, choice.form.overlaps),
             knobs={key: dataclasses.asdict(schedule) for key, schedule in chosen.items()},
         )
         return Compiled(candidate, Choice(choice.form, tuple(chosen.items())), scheduler.menus)

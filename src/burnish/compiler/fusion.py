@@ -75,6 +75,10 @@ class Group(abc.ABC):
         fit = self.fitting(stage, mapping) if mapping is not None else None
         return fit[0].with_member(stage, fit[1]) if fit else None
 
+    def with_sibling(self, stage: Stage) -> Self | None:
+        """With another contraction, if this skeleton can do one beside its own."""
+        return None
+
     def with_member(self, stage: Stage, mapping: Mapped) -> Self | None:
         aligned = True
 
@@ -309,7 +313,8 @@ def grown(group: Group, later: Sequence[Stage]) -> Any:
         ready = not (stage.at or stage.pinned or stage.length) and not any(
             load.tensor in waiting for load in stage.loads
         )
-        joined = group.joined(stage) if ready and len(group.members) < MAX_MEMBERS and not as_product(stage) else None
+        joins = group.with_sibling if as_product(stage) else group.joined
+        joined = joins(stage) if ready and len(group.members) < MAX_MEMBERS else None
         if joined is None:
             waiting.add(stage.target)
         group = joined or group

@@ -79,7 +79,7 @@ class Scheduler:
             packings = []
             if stage in self.streams:
                 packings = self.streams[stage][0].split_factors(self.names, kept)
-            elif product := as_product(stage):
+            elif stage not in self._streamed and (product := as_product(stage)):
                 packings = self._plan(product, ordered[place + 1 :], kept, frozen)
             for packing in packings:
                 if program.frozen and all(load.tensor in frozen for load in packing.loads):
@@ -96,6 +96,10 @@ class Scheduler:
         schedule = self._choose("steps (loop)", loop.schedules(recurrence, self.card), loop.neighbours)
         return loop.lower(recurrence, schedule)
 
+    @property
+    def _streamed(self) -> set[Stage]:
+        return {member.stage for passes, _ in self.streams.values() for member in passes.group.members.values()}
+
     def _plan_streams(self, stages: list[Stage], kept: set[Tensor], frozen: set[Tensor]) -> list[Stage]:
         """From the last contraction back. Returns the stages without those that only streams work out."""
         read = set(kept)
@@ -111,7 +115,7 @@ class Scheduler:
         return stages
 
     def _plan_stream(self, root: Stage, stages: Sequence[Stage], kept: set[Tensor]) -> Passes | None:
-        taken = {member.stage for passes, _ in self.streams.values() for member in passes.group.members.values()}
+        taken = self._streamed
         free = [stage for stage in stages if stage not in taken]
         group, alone = (stream_of(root, free, kept, epilogue) for epilogue in (True, False))
         if group is None:
@@ -119,6 +123,8 @@ class Scheduler:
         needed = kept | {load.tensor for stage in remaining(group, free) for load in stage.loads}
         passes = functools.cache(lambda whole: Passes(group, needed, whole))
         seeds = stream_schedules.schedules(passes, as_product(root).dtype.itemsize, self.card)  # type: ignore[union-attr]
+        if stream_schedules.leaves_card_idle(passes(seeds[0].whole), seeds[0], self.card):
+            return None
         schedule = self._choose(f"{root.target.name} (stream)", seeds, stream_schedules.neighbours)
         chosen = passes(schedule.whole)
         if schedule.parts > 1 and chosen.shareable is not group.column:  # what follows must wait for the merging

@@ -5,6 +5,7 @@ in as nested reductions. Every value is then a tile of the rows by one other axi
 ones are streamed, so each dot needs one of its two axes to be narrow.
 """
 
+import copy
 import functools
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
@@ -115,13 +116,24 @@ class StreamGroup(Group):
         self.fixed = (product.batch, outer)  # one position in each program
         self.puller = Puller(self.row, self.fixed, {})
         self.column = self.puller.axis(product.n.extent, ())
-        stage, k = product.stage, self.puller.axis(product.k.extent, self.column.axes)
+        self.product, self.k = product, self.puller.axis(product.k.extent, self.column.axes)
         own = {product.m: outer.index * inner + self.row.index, product.n: self.column.index}
-        at = [index.substituted(own) for index in product.at]
-        value = rewrite(stage.value, {**dict(zip(stage.axes, at)), product.k: k.index})
-        self.members = {stage.target: Member(stage, stage.target[at], value)}
+        self.at = [index.substituted(own) for index in product.at]
+        self.members = {product.stage.target: self._product(product.stage)}
         m, n = product.positions[product.m], product.positions[product.n]
         self.positions = {**product.positions, outer: m // inner, self.row: m % inner, self.column: n}  # in that stage
+
+    def _product(self, stage: Stage) -> Member:
+        assert isinstance(stage.reduction, Reduce)
+        value = rewrite(stage.value, {**dict(zip(stage.axes, self.at)), stage.reduction.over[0]: self.k.index})
+        return Member(stage, stage.target[self.at], value)
+
+    def with_sibling(self, stage: Stage) -> Self | None:
+        if not are_siblings(self.product.stage, stage) or any(load.tensor in self.members for load in stage.loads):
+            return None
+        twin = copy.copy(self)
+        twin.members = {**self.members, stage.target: self._product(stage)}
+        return twin
 
     def spare_axis(self, extent: int) -> None:
         return None
@@ -142,17 +154,36 @@ class StreamGroup(Group):
             self.members[tensor] = replace(member, value=self.puller.pull(member.value, self.column))
 
     @property
+    def has_siblings(self) -> bool:
+        return sum(bool(as_product(member.stage)) for member in self.members.values()) > 1
+
+    @property
     def loads(self) -> list[Load]:
         return find(Load, *(member.value for member in self.members.values()))
 
 
+def are_siblings(first: Stage, second: Stage) -> bool:
+    """Whether they are products of one shape that take the same rows."""
+    one, other = as_product(first), as_product(second)
+    if not one or not other or other.estimate or first.target.shape != second.target.shape:
+        return False
+    pairs = list(zip((other.batch, other.m, other.n, other.k), (one.batch, one.m, one.n, one.k)))
+    mapping = {own: axis.index for own, axis in pairs}
+    return (
+        all(own.extent == axis.extent for own, axis in pairs)
+        and one.dtype == other.dtype
+        and tuple(index.substituted(mapping) for index in other.at) == one.at
+        and rewrite(other.left, mapping) is one.left
+    )
+
+
 def stream_of(root: Stage, stages: Sequence[Stage], stored: Container[Tensor], epilogue: bool) -> StreamGroup | None:
-    """The group that ends in `root`, if it spares the storing of a contraction or a pass for a norm's statistics.
+    """The group of `root` and its later siblings, if it spares the storing of a contraction or a pass over the rows.
 
     The `stored` tensors exist anyway.
     """
     product, place = as_product(root), stages.index(root)
-    if product is None or product.estimate or product.phases > 1:
+    if product is None or product.estimate or product.phases > 1 or any(are_siblings(s, root) for s in stages[:place]):
         return None
     groups = []
     for oriented, rows in ((product, product.rows), (product.swapped(), product.pixels[-1].cells)):
@@ -162,7 +193,7 @@ def stream_of(root: Stage, stages: Sequence[Stage], stored: Container[Tensor], e
             group.pull(_private(stages[:place], [s for s in stages[place:] if s.target not in group.members], stored))
         except Unfit:
             continue
-        groups += [group] * any(stage.reduction for stage in group.puller.pulled)
+        groups += [group] * (group.has_siblings or any(stage.reduction for stage in group.puller.pulled))
     return max(groups, key=lambda group: sum(bool(as_product(stage)) for stage in group.puller.pulled), default=None)
 
 

@@ -126,6 +126,11 @@ class Graph:
     def written(self) -> set[str]:
         return {node.writes for node in self.nodes if node.writes}
 
+    @property
+    def devices(self) -> set[str]:
+        """Those of every tensor but the frozen ones."""
+        return {self.metas[name].device for name in self.names() if name in self.metas and name not in self.weights}
+
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}
 

@@ -37,6 +37,15 @@ class Candidate(BaseModel):
     def digest(self) -> str:
         return digest(self.source, sorted(self.modules.items()))
 
+    @property
+    def launches(self) -> int:
+        """Of Triton kernels, as they stand in `run`."""
+        return self.source.rpartition("def run(")[2].count(",)](")
+
+    def followed_by(self, code: str, name: str | None = None) -> "Candidate":
+        changes = {"source": f"{self.source}\n\n{code}\n", "name": name or self.name}
+        return Candidate.model_validate(self.model_dump() | changes)
+
     def load(self) -> types.ModuleType:
         """Import the source into this process."""
         name = f"burnish_candidate_{self.digest}"

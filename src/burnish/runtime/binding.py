@@ -5,6 +5,8 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import json
+import re
 import textwrap
 import types
 from collections.abc import Iterator, Mapping
@@ -77,6 +79,16 @@ def signature(value: Any) -> Any:
     if len(leaves) == 1 and leaves[0] is value:
         return repr(value)
     return [type(value).__name__, signature(leaves)]
+
+
+def zeros_for(described: Any, device: torch.device) -> Iterator[torch.Tensor]:
+    """One for each tensor in a `signature`."""
+    if isinstance(described, list):
+        for item in described:
+            yield from zeros_for(item, device)
+    elif match := re.fullmatch(r"(\w+)(\[[\d, ]*\])( sparse)?", described):
+        zeros = torch.zeros(json.loads(match[2]), dtype=getattr(torch, match[1]), device=device)
+        yield zeros.to_sparse() if match[3] else zeros
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

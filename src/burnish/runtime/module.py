@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import os
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,10 +17,19 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from . import binding, interpreter
+from .replay import Replayer, Run
 
 
 class FallbackWarning(UserWarning):
     """A call went to the original model, because it lies outside what was verified."""
+
+
+class FallbackError(RuntimeError):
+    """The same, with `strict=True`."""
+
+
+def disabled() -> bool:
+    return os.environ.get("BURNISH_DISABLE", "0") not in ("", "0")
 
 
 @dataclass
@@ -45,8 +55,9 @@ class Kernels:
 class Accelerator:
     """One module's packed weights, and the checks that decide whether a call may use them."""
 
-    def __init__(self, model: nn.Module, kernels: Kernels) -> None:
-        self.kernels = kernels
+    def __init__(self, model: nn.Module, kernels: Kernels, strict: bool) -> None:
+        self.kernels, self.strict = kernels, strict
+        self.lock = threading.RLock()  # held while a call is admitted, and not while it runs
         self.names = binding.positional_names(model)
         self.fallbacks, self.reason = 0, ""
         saved = kernels.interface["outputs"]
@@ -60,10 +71,12 @@ class Accelerator:
         self.stamps: list[tuple[int, int]] = []
         self.mismatch: str | None = None
         self.packed: dict[torch.device, Any] = {}
+        self.replayers: dict[torch.device, Replayer] = {}
         self.admitted: dict[Any, torch.device] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         twin = copy.copy(self)
+        twin.lock = threading.RLock()
         twin.forget()
         return twin
 
@@ -125,7 +138,7 @@ class Accelerator:
             return "an input requires gradients, and only inference was verified"
         device = self._device(inputs)
         if not self.kernels.runs_on(device):
-            return f"the tensors are on {device}, but the kernels were made for {interface['card']}"
+            return self._misplaced(device)
         placed = itertools.chain(inputs, self.tensors[:1])
         if any(tensor.device != device and tensor.dim() > 0 for tensor in placed):
             return "the tensors are on several devices"
@@ -137,11 +150,15 @@ class Accelerator:
                 return "an input that the model writes to shares its memory with another"
         return None
 
+    def _misplaced(self, device: torch.device) -> str:
+        return f"the tensors are on {device}, but the kernels were made for {self.kernels.interface['card']}"
+
     def _device(self, inputs: list[torch.Tensor]) -> torch.device:
         tensors = [tensor for tensor in (*inputs, *self.tensors[:1]) if tensor.dim() > 0] or inputs
         return tensors[0].device if tensors else torch.device(self.kernels.interface["device"])
 
-    def run(self, inputs: list[torch.Tensor], device: torch.device) -> Any:
+    @contextlib.contextmanager
+    def _modes(self, device: torch.device) -> Iterator[None]:
         with contextlib.ExitStack() as modes:  # each is entered only if it changes something
             if torch.is_grad_enabled():
                 modes.enter_context(torch.no_grad())
@@ -149,15 +166,55 @@ class Accelerator:
                 modes.enter_context(torch.cuda.device(device))
             if self.kernels.interface["tf32"] and not torch.backends.cuda.matmul.allow_tf32:
                 modes.enter_context(_tf32_products())
-            if device not in self.packed:
-                constants = {key: value.to(device) for key, value in self.kernels.constants.items()}
-                self.packed[device] = self.kernels.plan.prepare(self.weights | constants)
-            outputs = self.kernels.plan.run(self.packed[device], self.state, inputs)
+            yield
+
+    def _packed(self, device: torch.device) -> Any:
+        if device in self.packed:
+            return self.packed[device]
+        constants = {key: value.to(device) for key, value in self.kernels.constants.items()}
+        with self._modes(device):
+            packed = self.kernels.plan.prepare(self.weights | constants)
+        if device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():  # they have values only once that graph is replayed
+                return packed
+            torch.cuda.current_stream(device).synchronize()  # other streams may read them at once
+        return self.packed.setdefault(device, packed)
+
+    def prepared(self, device: torch.device) -> Run:
+        """The plan on these weights."""
+        if device in self.replayers:
+            return self.replayers[device]
+        plan, written = self.kernels.plan, self.kernels.interface["written"]
+        run = functools.partial(plan.run, self._packed(device), self.state)
+        if getattr(plan, "REPLAY", False) and device.type == "cuda" and device in self.packed:
+            return self.replayers.setdefault(device, Replayer(run, written, list(self.state.values())))
+        return run
+
+    def call(self, run: Run, inputs: list[torch.Tensor], device: torch.device) -> Any:
+        with self._modes(device):
+            outputs = run(inputs)
         assert self.output_spec is not None
         return outputs[0] if self.output_spec.is_leaf() else pytree.tree_unflatten(outputs, self.output_spec)
 
+    def warm_up(self, model: nn.Module) -> None:
+        """Run the kernels once on zeros, with copies of whatever they write to."""
+        with self.lock:
+            self.refresh(model)
+            if self.mismatch:
+                return self.fall_back(self.mismatch)
+            device = self._device([])
+            device = torch.device(device.type, torch.cuda.current_device()) if str(device) == "cuda" else device
+            if not self.kernels.runs_on(device):
+                return self.fall_back(self._misplaced(device))
+            inputs = list(binding.zeros_for(list(self.kernels.interface["inputs"].values()), device))
+            state = {path: tensor.clone() for path, tensor in self.state.items()}
+            with self._modes(device), torch.random.fork_rng([device] * (device.type == "cuda")):
+                self.kernels.plan.run(self._packed(device), state, inputs)
+
     def fall_back(self, reason: str) -> None:
         self.fallbacks, self.reason = self.fallbacks + 1, reason
+        if self.strict:
+            raise FallbackError(f"The kernels cannot take this call: {reason}.")
         if self.fallbacks == 1:
             warnings.warn(f"Running the original model: {reason}.", FallbackWarning, stacklevel=5)
 
@@ -176,12 +233,14 @@ def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         fast: Accelerator = self._accelerator
-        fast.refresh(self)
-        inputs, device, reason = fast.admit(args, kwargs)
-        if reason:
-            fast.fall_back(reason)
-        elif fast.output_spec is not None:
-            return fast.run(inputs, device)
+        with fast.lock:
+            fast.refresh(self)
+            inputs, device, reason = fast.admit(args, kwargs)
+            if reason:
+                fast.fall_back(reason)
+            run = None if reason or fast.output_spec is None else fast.prepared(device)
+        if run:
+            return fast.call(run, inputs, device)
         result = original.forward(self, *args, **kwargs)
         if not reason:  # a class of the user's own cannot be named in a file, so the first call shows it
             fast.output_spec = pytree.tree_structure(result)
@@ -222,7 +281,7 @@ def interface_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, A
     return {"model": binding.fingerprint(model), "inputs": inputs, "outputs": outputs}
 
 
-def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool) -> nn.Module:
+def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool, strict: bool = False) -> nn.Module:
     """The module that the user gets. Tensors that a function captures stay the caller's."""
     fast = binding.as_module(model)
     if fast is model and not inplace:
@@ -230,13 +289,27 @@ def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool) -> n
         fast = copy.deepcopy(
             model, {id(tensor): tensor.detach().clone() for tensor in derived}
         )  # as weight_norm leaves
+    if disabled():
+        return fast
     if winner == "torch.compile":
         fast.compile(dynamic=False)
-    return accelerate(fast, kernels) if kernels else fast
+    return accelerate(fast, kernels, strict) if kernels else fast
 
 
-def accelerate(model: nn.Module, kernels: Kernels) -> nn.Module:
+def accelerate(model: nn.Module, kernels: Kernels, strict: bool = False) -> nn.Module:
     """Put `kernels` in front of `model.forward`, in place."""
     model.__class__ = _optimized_class(binding.original_class(model))
-    vars(model)["_accelerator"] = Accelerator(model, kernels)
+    vars(model)["_accelerator"] = Accelerator(model, kernels, strict)
+    return model
+
+
+def fallbacks(model: nn.Module) -> int:
+    """How many calls have gone to the original `forward`."""
+    return vars(model)["_accelerator"].fallbacks if "_accelerator" in vars(model) else 0
+
+
+def warmup(model: nn.Module) -> nn.Module:
+    """Compile the kernels and pack the weights now, so that the first call need not. Nothing else changes."""
+    if "_accelerator" in vars(model):
+        vars(model)["_accelerator"].warm_up(model)
     return model

@@ -102,10 +102,12 @@ def read_records(paths: Sequence[Path]) -> dict[str, Record]:
 
 
 class Bench:
-    def __init__(self, workshop: Workshop, budget: float, files: Sequence[Path], every_baseline: bool) -> None:
+    def __init__(
+        self, workshop: Workshop, budget: float, files: Sequence[Path], every_baseline: bool, baseline_seconds: float
+    ) -> None:
         """Results are read from all of `files`, and added to the first."""
         self.workshop, self.budget, self.every_baseline = workshop, budget, every_baseline
-        self.file = files[0] if files else None
+        self.file, self.baseline_seconds = files[0] if files else None, baseline_seconds
         self.known = read_records([path for path in files if path != self.file or path.exists()])
         self.lock = threading.Lock()
         self._append("")
@@ -150,7 +152,13 @@ class Bench:
             try:
                 profiled = workshop.device != "cpu"
                 result, _ = optimize(
-                    problem, workshop, self.budget, lambda text: progress(label, text), against, profiled
+                    problem,
+                    workshop,
+                    self.budget,
+                    lambda text: progress(label, text),
+                    against,
+                    profiled,
+                    self.baseline_seconds,
                 )
                 record.result = result.model_copy(update={"candidate": None, "constants": None, "interface": {}})
                 if result.best_baseline and not result.failures:

@@ -13,7 +13,7 @@ from burnish.graph.graph import Graph
 from burnish.judge import baselines
 from burnish.judge.court import Contender
 from burnish.judge.judge import Judge
-from burnish.judge.verdict import Verdict
+from burnish.judge.verdict import Timing, Verdict
 from burnish.judge.workers import WorkerFailure
 from burnish.problem.candidate import Candidate, digest
 from burnish.problem.problem import Problem
@@ -53,6 +53,7 @@ def optimize(
     progress: Progress,
     against: Sequence[str] = baselines.CANDIDATES,
     profiled: bool = False,
+    baseline_seconds: float = BASELINE_SECONDS,
 ) -> tuple[Result, tuple[str, ...]]:
     """The result, and the files that the problem read."""
     start = time.monotonic()
@@ -63,7 +64,7 @@ def optimize(
         threads = stack.enter_context(ThreadPoolExecutor(1))
         judge = stack.enter_context(workshop.judge(problem))
         referee = stack.enter_context(workshop.judge(problem)) if side_by_side else judge
-        compiling = threads.submit(_compile_baselines, referee, against) if side_by_side else None
+        compiling = threads.submit(_compile_baselines, referee, against, baseline_seconds) if side_by_side else None
         progress("loading and capturing")
         survey = judge.survey()
         result = Result(
@@ -95,10 +96,10 @@ def optimize(
         if side_by_side:
             judge.close()
         progress("compiling the baselines")
-        result.failures = compiling.result() if compiling else _compile_baselines(referee, against)
+        result.failures = compiling.result() if compiling else _compile_baselines(referee, against, baseline_seconds)
         progress("timing against the baselines")
         try:
-            _decide(result, referee, [name for name in against if name not in result.failures], profiled)
+            _decide(result, referee, [name for name in against if name not in result.failures], profiled, survey.graph)
         except WorkerFailure as failure:
             raise BurnishError(f"{problem.name} could not be timed: {failure}.") from failure
         return result, survey.files
@@ -114,10 +115,15 @@ def _refuse_if_too_large(graph: Graph, budget: float) -> None:
         )
 
 
-def _compile_baselines(judge: Judge, names: Sequence[str]) -> dict[str, str]:
+def _compile_baselines(judge: Judge, names: Sequence[str], seconds: float) -> dict[str, str]:
     """Why each that failed did."""
-    verdicts = {name: judge.compile_baseline(name, BASELINE_SECONDS) for name in names}
-    return {name: f"{verdict.outcome}: {verdict.reason}" for name, verdict in verdicts.items() if verdict}
+    failures: dict[str, str] = {}
+    for name in names:
+        if failures.get(baselines.COMPILE, "").startswith("timed out"):
+            failures[name] = f"not tried: it does more than {baselines.COMPILE}, which timed out"
+        elif verdict := judge.compile_baseline(name, seconds):
+            failures[name] = f"{verdict.outcome}: {verdict.reason}"
+    return failures
 
 
 def _verified_plan(planner: Planner, patience: float) -> tuple[Candidate | None, Verdict | None]:
@@ -145,7 +151,7 @@ def _verified_plan(planner: Planner, patience: float) -> tuple[Candidate | None,
     return best
 
 
-def _decide(result: Result, judge: Judge, names: list[str], profiled: bool) -> None:
+def _decide(result: Result, judge: Judge, names: list[str], profiled: bool, graph: Graph | None) -> None:
     """Choose among the plan and the baselines that are candidates. Then time the choice afresh, beside them all."""
     options: dict[str, Contender] = {name: name for name in names if name in baselines.CANDIDATES}
     if result.candidate:
@@ -154,10 +160,8 @@ def _decide(result: Result, judge: Judge, names: list[str], profiled: bool) -> N
             compiled = _through_torch_compile(result.candidate)
             if judge.try_out(None, compiled, BASELINE_SECONDS).accepted:
                 options["compiled plan"] = compiled
-    seconds = {
-        name: timing.seconds
-        for name, timing in zip(options, judge.race(None, list(options.values()), RACE_SECONDS / 2))
-    }
+    first = dict(zip(options, judge.race(None, list(options.values()), RACE_SECONDS / 2)))
+    seconds = {name: timing.seconds for name, timing in first.items()}
     seconds[baselines.EAGER] *= 0.98  # anything else must win by more than the noise
     for name in sorted(seconds, key=seconds.__getitem__):
         winner = options[name]
@@ -169,6 +173,8 @@ def _decide(result: Result, judge: Judge, names: list[str], profiled: bool) -> N
                 result.candidate, result.verdict = winner, verdict
             break
         result.notes.append(f"{name} was faster, but did not pass: {verdict.reason}.")
+    if name == "plan" and isinstance(winner, Candidate) and graph and graph.devices == {"cuda"}:
+        result.candidate = winner = _replayed_if_faster(winner, first[name], judge)
     result.winner = "plan" if isinstance(winner, Candidate) else winner  # type: ignore[assignment]
     timings = judge.race(None, [*names, *[winner] * isinstance(winner, Candidate)], RACE_SECONDS)
     result.timings = dict(zip(names, timings)) | {OURS: timings[names.index(winner) if isinstance(winner, str) else -1]}
@@ -179,6 +185,15 @@ def _decide(result: Result, judge: Judge, names: list[str], profiled: bool) -> N
             result.generated_share = sum(times[name] for name in times.keys() & ours) / (sum(times.values()) or 1)
 
 
+def _replayed_if_faster(plan: Candidate, timing: Timing, judge: Judge) -> Candidate:
+    """The same kernels from a CUDA graph, if that spares the host more than the copies cost."""
+    if not (timing.plain and timing.in_graph) or timing.plain < 1.05 * timing.in_graph:
+        return plan
+    note = "# Calls are replayed from a CUDA graph, which the runtime records."
+    replayed = plan.followed_by(f"{note}\nREPLAY = True")
+    before, after = judge.race(None, [plan, replayed], RACE_SECONDS / 4)
+    return replayed if after.plain and before.plain and after.plain < 0.97 * before.plain else plan
+
+
 def _through_torch_compile(candidate: Candidate) -> Candidate:
-    source = f"{candidate.source}\n\nrun = torch.compile(run, dynamic=False)\n"
-    return Candidate(name="PyTorch calls through torch.compile", source=source, rewrites=candidate.rewrites)
+    return candidate.followed_by("run = torch.compile(run, dynamic=False)", "PyTorch calls through torch.compile")

@@ -1,6 +1,7 @@
 """From a captured graph to the best plan for it: rewrites first, then kernels region by region."""
 
 import collections
+import contextlib
 import itertools
 import math
 import time
@@ -31,6 +32,8 @@ from burnish.search.workshop import Workshop
 Progress = Callable[[str], None]
 FP32_ERROR = 2e-6
 """A convolution that is further off than this, relative to its result, has used TF32."""
+SHORT_KERNEL = 60e-6
+"""Seconds. Between longer kernels the gaps do not count."""
 
 
 @dataclass
@@ -119,8 +122,8 @@ class Planner:
         return self.verdict(source.as_pytorch(graph, rewrites=used))
 
     def _pays(self, name: str, changed: Graph) -> bool:
-        """Fused kernels gain by smaller contractions and by sorted scatters, whatever PyTorch's calls make of them.
-        Other gains are raced."""
+        """Fused kernels gain by smaller contractions, merged ones and sorted scatters, whatever PyTorch's calls make
+        of them. Other gains are raced."""
         if time.monotonic() > self.deadline:
             self.exhausted = True
             return False
@@ -130,7 +133,7 @@ class Planner:
         if workshop.generates:
             if layout and sum(node.op.startswith("conv") for node in changed.nodes) == 1:
                 return False  # it converts its own input, and no other is there to gain
-            if name == rewrites.sort_scatter.__name__:
+            if name in (rewrites.sort_scatter.__name__, rewrites.merge_siblings.__name__):
                 return True
             ceilings = workshop.ceilings(self.judge)
             before, after = (
@@ -199,6 +202,25 @@ class Planner:
                     f"No kernel for {report.label} passed. The first was {first.outcome}: {first.reason}."
                 )
             del gaps[key]
+        self._overlap(proposers)
+
+    def _overlap(self, proposers: dict[str, tuple[Region, ScheduleProposer]]) -> None:
+        """Dependent launch spans regions, so only a race of whole plans can tell whether it pays."""
+        card, builders = self.workshop.card, self.workshop.builders
+        repeats = {key: self.reports[key].repeats for key in self.chosen}
+        launches = sum(count * self.chosen[key].launches for key, count in repeats.items())
+        seconds = sum(count * (self.reports[key].after or 0) for key, count in repeats.items())
+        if not (card and builders and card.has_tma) or launches < 2 or seconds > SHORT_KERNEL * launches:
+            return
+        self.progress("trying dependent launch")
+        changed = {key: proposers[key][1].overlapping(candidate) for key, candidate in self.chosen.items()}
+        building = [builders.submit(candidate, proposers[key][0].graph) for key, candidate in changed.items()]
+        changed = {key: new for (key, new), built in zip(changed.items(), building) if not screened(built.result())}
+        plan = self._plan(self.chosen | changed)
+        with contextlib.suppress(WorkerFailure):
+            before, after = self.judge.race(None, [self.plan(), plan], 0.1)
+            if after.seconds < 0.99 * before.seconds and self.verdict(plan).accepted:
+                self.chosen |= changed
 
     def _noting(self, report: RegionResult) -> Callable[[Trial], None]:
         def note(trial: Trial) -> None:

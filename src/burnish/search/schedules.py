@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from burnish.compiler.compile import Choice, Compiled, RegionCompiler
@@ -46,6 +47,11 @@ class ScheduleProposer:
 
     def compiled(self, choice: Choice) -> Compiled:
         return next(self._all([choice]))
+
+    def overlapping(self, candidate: Candidate) -> Candidate:
+        """The same kernels, launched so that each starts before the last has ended."""
+        choice = self.made[candidate.digest].choice
+        return self.compiled(replace(choice, form=replace(choice.form, overlaps=True))).candidate
 
     def _all(self, choices: list[Choice]) -> Iterator[Compiled]:
         new = [choice for choice in dict.fromkeys(choices) if choice not in self.results]

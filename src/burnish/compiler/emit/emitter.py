@@ -103,7 +103,8 @@ class Emitter(Builder):
         return self._all([mask for mask in masks if mask is not None])
 
     def _all(self, masks: list[Tile]) -> Tile | None:
-        return functools.reduce(lambda a, b: self.define("{} & {}", a, b, hint="mask"), masks) if masks else None
+        distinct = dict.fromkeys(masks)
+        return functools.reduce(lambda a, b: self.define("{} & {}", a, b, hint="mask"), distinct) if masks else None
 
     def index(self, index: Index) -> Tile:
         if not index.terms:

@@ -143,8 +143,34 @@ def never_flushed(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 @triton.jit
 def field_as_float(word: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """With the right exponent above them, the field's bits count in ones where they lie, so nothing is converted."""
-    bits = word & (2**BITS - 1 << SHIFT) | (150 - SHIFT << 23)
+    bits = word.to(tl.int32) & (2**BITS - 1 << SHIFT) | (150 - SHIFT << 23)
     return bits.to(tl.float32, bitcast=True) - 2.0 ** (23 - SHIFT)
+
+
+@triton.jit
+def half_fma(x: tl.tensor, scale: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """On pairs of 16-bit floats."""
+    if INTERPRETED:
+        return (x.to(tl.float32) * tl.cast(scale, tl.float32) + tl.cast(bias, tl.float32)).to(x.dtype)
+    else:
+        code: tl.constexpr = "fma.rn." + ("bf16" if x.dtype == tl.bfloat16 else "f16") + "x2 $0, $1, $2, $3;"
+        scale, bias = tl.cast(scale, x.dtype), tl.cast(bias, x.dtype)
+        return tl.inline_asm_elementwise(code, "=r,r,r,r", [x, scale, bias], x.dtype, True, 2)
+
+
+@triton.jit
+def field_as_half(
+    word: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The field minus ZERO, two words at a time. It becomes the last bits of a float that counts in ones."""
+    if INTERPRETED:
+        return (field_as_float(word, SHIFT, BITS) - ZERO).to(DTYPE)
+    else:
+        base: tl.constexpr = 128.0 if tl.bfloat16 == DTYPE else 1024.0
+        shift, mask, exponent = tl.cast(SHIFT, tl.int16), tl.cast(2**BITS - 1, tl.int16), tl.cast(base, DTYPE)
+        code: tl.constexpr = "{.reg .b32 t; shf.r.wrap.b32 t, $1, $1, $2; lop3.b32 $0, t, $3, $4, 0xea;}"
+        field = tl.inline_asm_elementwise(code, "=r,r,r,r,r", [word, shift, mask, exponent], exponent.dtype, True, 2)
+        return half_fma(field, 1.0, -base - ZERO)
 
 
 @triton.jit
@@ -208,6 +234,12 @@ def grouped_tile(tile: tl.tensor, TILES_M: tl.constexpr, TILES_N: tl.constexpr, 
 def let_next_kernel_start() -> None:
     if not INTERPRETED:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_earlier_kernels() -> None:
+    if not INTERPRETED:
+        tl.extra.cuda.gdc_wait()
 
 
 @triton.jit

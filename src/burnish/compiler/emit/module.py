@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 
+from burnish.compiler.emit.overlap import overlap
 from burnish.compiler.emit.printer import intrinsics_for, print_kernel
 from burnish.compiler.emit.tiles import Descriptor, Kernel
 from burnish.compiler.ir.expr import Tensor
@@ -15,7 +16,12 @@ HostStep = Kernel | Node
 MAX_LISTED = 100
 
 
-def print_module(graph: Graph, preparing: Sequence[HostStep], running: Sequence[HostStep]) -> str:
+def print_module(graph: Graph, preparing: Sequence[HostStep], running: Sequence[HostStep], overlaps: bool) -> str:
+    launched = [step for step in running if isinstance(step, Kernel)]
+    if overlaps and not any(kernel.exchanges for kernel in launched):  # those order their own launches
+        frozen = {*graph.weights, *(name for step in preparing for name in _made(step))}
+        for kernel in launched:
+            overlap(kernel, frozen)
     kernels = [print_kernel(step) for step in (*preparing, *running) if isinstance(step, Kernel)]
     device = next(iter(graph.metas.values())).device
     read_later = {*(name for step in running for name in _reads(step)), *names_in(graph.outputs)}
@@ -54,6 +60,10 @@ def _reads(step: HostStep) -> list[str]:
     if isinstance(step, Node):
         return step.reads
     return [(arg.tensor if isinstance(arg, Descriptor) else arg).name for arg in step.tensors.values()]
+
+
+def _made(step: HostStep) -> list[str]:
+    return list(step.outputs) if isinstance(step, Node) else [tensor.name for tensor in step.writes]
 
 
 def _steps(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
-from burnish.compiler.emit.tiles import Block, Define, Effect, Kernel, Step, Tile, Update
+from burnish.compiler.emit.tiles import Block, Define, Effect, Kernel, Step, Tile, Update, all_steps
 from burnish.graph.graph import Names
 from burnish.graph.source import wrapped
 
@@ -48,7 +48,7 @@ def intrinsics_for(code: str) -> list[str]:
 def print_kernel(kernel: Kernel) -> str:
     """The kernel's source. Parameters that it turns out not to use are dropped from it."""
     body = _live(kernel.body, set())
-    used = {word for step in _all_steps(body) for tile in step.operands if tile.literal for word in tile.hint.split()}
+    used = {word for step in all_steps(body) for tile in step.operands if tile.literal for word in tile.hint.split()}
     kernel.tensors = {name: tensor for name, tensor in kernel.tensors.items() if name in used}
     kernel.constants = {name: value for name, value in kernel.constants.items() if name in used}
     parameters = [*kernel.tensors, *(f"{name}: tl.constexpr" for name in kernel.constants)]
@@ -59,13 +59,6 @@ def print_kernel(kernel: Kernel) -> str:
         *printer.lines(body, "    "),
     ]
     return "\n".join(["@triton.jit", *map(wrapped, lines)])
-
-
-def _all_steps(body: Sequence[Step]) -> Iterator[Step]:
-    for step in body:
-        yield step
-        if isinstance(step, Block):
-            yield from _all_steps(step.body)
 
 
 def _live(body: Sequence[Step], needed: set[Tile]) -> list[Step]:
@@ -85,7 +78,7 @@ class _Printer:
         self.names = names
         self.texts: dict[Tile, str] = {}
         self.uses: collections.Counter[Tile] = collections.Counter()
-        for step in _all_steps(body):
+        for step in all_steps(body):
             repeats = step.form.count("{0}") if isinstance(step, Define) else 0
             self.uses.update([*step.operands, *step.operands[:1] * max(repeats - 1, 0)])
             self.uses.update(step.targets * 2 if isinstance(step, Update) else ())

@@ -1,5 +1,6 @@
 """The tile IR: what one program of a kernel does, as steps on small blocks of values. Every skeleton lowers to it."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from burnish.compiler.ir.expr import Tensor
@@ -51,6 +52,13 @@ class Block:
 
 
 Step = Define | Update | Effect | Block
+
+
+def all_steps(body: Sequence[Step]) -> Iterator[Step]:
+    for step in body:
+        yield step
+        if isinstance(step, Block):
+            yield from all_steps(step.body)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Space:
         return Tiling.plain(oriented, s.m, s.n)
 
     def is_legal(self, s: ProductSchedule) -> bool:
-        shared = s.stages * s.k * (4 * s.m + 2 * s.fields * s.n)
+        shared = s.stages * s.k * (2 * s.m + 2 * s.fields * s.n)
         steps = math.ceil(self.k / (s.k * s.fields))
         return (
             min(s.k, s.n) >= 16 and s.stages >= 2 and shared <= self.card.shared_bytes - 8192 and 1 <= s.splits <= steps
@@ -35,7 +35,7 @@ class Space:
     @functools.cached_property
     def seeds(self) -> list[ProductSchedule]:
         n, found = min(max(power_of_two(self.tokens), 16), 128), []
-        for (m, warps), k, waves in itertools.product(((64, 4), (128, 8), (128, 4)), (32, 64, 16), (3, 6)):
+        for (m, warps), k, waves in itertools.product(((64, 4), (128, 8), (128, 4)), (128, 64, 32), (3, 6)):
             programs = math.ceil(self.weights / m) * math.ceil(self.tokens / n)
             splits = min(
                 max(waves * self.card.processors * 64 // m // programs, 1), max(self.k // (4 * k * self.fields), 1)

@@ -17,6 +17,7 @@ from burnish.compiler.streams import factors_of
 from burnish.compiler.tiling import power_of_two
 
 MIN_DOT = 16
+_WITHIN_ONE = ("tanh", "sigmoid", "sin", "cos")
 Operands = dict[tuple[Expr, Axis], Operand]
 """Right factors as fp16 halves, by the factor and the axis of the sum."""
 
@@ -100,9 +101,10 @@ class DotEmitter(Emitter):
         return self.define("tl.fma({}, 1.0, {})", tile, before) if before else tile  # the tensor cores would truncate
 
     def _split_dot(self, left: Expr, right: Operand, k: Axis, other: Axis) -> Tile:
-        """Each row is scaled by its largest element, unless it is known to lie below one and to reach it."""
+        """Each row is scaled by its largest element, unless it is known to lie within one."""
         value, weighs = self._zero_beyond(left, k), isinstance(left, Op) and left.name == "exp_of_difference"
-        scale = const(2.0**14, FLOAT) if weighs else op("float16_scale", Reduce("max", (k,), (op("abs", value),), 0))
+        bounded = weighs or (isinstance(left, Op) and left.name in _WITHIN_ONE)
+        scale = const(2.0**14, FLOAT) if bounded else op("float16_scale", Reduce("max", (k,), (op("abs", value),), 0))
         scaled = value * scale
         high = self._left(scaled, k, torch.float16)
         low = self._left((scaled - rounded(scaled, torch.float16)) * LOW_SCALE, k, torch.float16)
@@ -115,7 +117,7 @@ class DotEmitter(Emitter):
         failed = cast(fails(peak, None if weighs else const(8 * math.sqrt(k.extent), FLOAT)), torch.int32)
         assert self.failures is not None
         self.update([self.failures], [self.define("{} | {}", self.current(self.failures), self.tile(failed))])
-        unscale = const(2.0**-14, FLOAT) if weighs else op("exact_inverse", scale)
+        unscale = const(2.0**-14, FLOAT) if bounded else op("exact_inverse", scale)
         return self.tile(self.hold(total, FLOAT, frozenset([self.row, other])) * unscale * right.unscale)
 
     def _zero_beyond(self, value: Expr, k: Axis) -> Expr:

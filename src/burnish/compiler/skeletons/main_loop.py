@@ -10,10 +10,12 @@ from typing import Literal
 import torch
 
 from burnish.compiler import support
+from burnish.compiler.codes import WORD_BITS
+from burnish.compiler.emit import maths
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Tile
-from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, cast, op, plain_load, rewrite
+from burnish.compiler.ir.expr import FLOAT, Const, Expr, Load, Reduce, cast, op, plain_load, rewrite
 from burnish.compiler.ir.index import Axis, Index, constant
 from burnish.compiler.product import LOW_SCALE, Product
 from burnish.compiler.skeletons.blocks import blocks_of
@@ -227,9 +229,28 @@ class MainLoop:
             for number, field in enumerate(weights.halves):
                 first = e.define("{} + {}", start, number * self.schedule.k, hint="start_k")
                 right = self._block_of(tokens.halves[0], 1, first, {}, self.product.k.extent % span != 0)
-                total = self._dot(e.stored_as(field, self.dot_dtype), right, total, "total")
-            e.update([variable], [e.define("settled({})", total) if self.on_warp_groups else total])
+                left = self._decoded(words, number) if words.affine else e.stored_as(field, self.dot_dtype)
+                if words.scales:
+                    step = self._dot(left, right, None, "product")
+                    total = e.define("tl.fma({}, {}, {})", step, e.tile(words.scales[number]), total, name="total")
+                else:
+                    total = self._dot(left, right, total, "total")
+            waits = self.on_warp_groups and not words.scales
+            e.update([variable], [e.define("settled({})", total) if waits else total])
         return e.current(variable)
+
+    def _decoded(self, words: Words, field: int) -> Tile:
+        """In 16-bit arithmetic, which takes two weights at a time and converts nothing."""
+        e, dtype, form = self.emitter, self.dot_dtype, words.affine[field]
+        shift, known = field * WORD_BITS // len(words.affine), isinstance(form.zero, Const)
+        zero = e.value(form.zero) if known else literal(0)
+        call = f"field_as_half({{}}, {shift}, {words.bits}, {{}}, {maths.triton_type(dtype)})"
+        tile = e.define(call, e.tile(words.token), zero, name="code")
+        if all(isinstance(part, Const) for part in (form.zero, form.scale, form.bias)):
+            return tile
+        tile = tile if known else e.define("half_fma({}, 1, -{})", tile, e.stored_as(form.zero, dtype), hint="code")
+        scale, bias = (e.value(x) if isinstance(x, Const) else e.stored_as(x, dtype) for x in (form.scale, form.bias))
+        return e.define("half_fma({}, {}, {})", tile, scale, bias, name="weights")
 
     def _unrolled_total(self) -> Tile:
         """Triton pipelines only the innermost loop, and that should be the sweep."""

@@ -7,13 +7,14 @@ result, which fails the same test.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from burnish.compiler.codes import Codes
+from burnish.compiler.codes import WORD_BITS, Affine, Codes
 from burnish.compiler.ir.expr import (
     FLOAT,
+    Const,
     Expr,
     Held,
     Load,
@@ -44,6 +45,9 @@ class Words:
     token: Expr
     step: Axis
     place: Axis
+    bits: int
+    affine: tuple[Affine, ...]  # for each field, if they have that form
+    scales: tuple[Expr, ...] = ()  # for each field, if one serves its whole block and so can wait for the dot
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Operand:
 
     @property
     def tensors(self) -> set[Tensor]:
-        parts = (*self.halves, self.unscale, self.risk, self.words.load if self.words else None)
+        parts = (*self.halves, self.unscale, self.risk, *((self.words.load, *self.words.scales) if self.words else ()))
         return {load.tensor for load in find(Load, *filter(None, parts))}
 
 
@@ -122,16 +126,23 @@ class Packer:
                 cast(rewrite(codes.value, {product.k: k(field)}), torch.int32),
                 0,
             )
-            word |= op("shift_left", code, field * 32 // codes.fields)
+            word |= op("shift_left", code, field * WORD_BITS // codes.fields)
         word = rewrite(word, {step: along.index // block, place: along.index % block})
-        words = self._store(f"{_name(codes.value)}_words", word, (product.batch, product.m, along), torch.int32)
-        word = rewrite(words, {along: step.index * block + place.index})
-        token = Held(codes, torch.int32, frozenset())
-        fields = (
-            rewrite(codes.field(product.left, token, field), {product.k: k(field) % product.k.extent})
-            for field in range(codes.fields)
-        )
-        return Operand(tuple(fields), words=Words(word, token, step, place))
+        axes = (product.batch, product.m, along)
+        words = self._store(f"{_name(codes.value)}_words", cast(word, torch.int16), axes, torch.int16)
+        word, token = rewrite(words, {along: step.index * block + place.index}), Held(codes, torch.int16, frozenset())
+        places = [{product.k: k(field) % product.k.extent} for field in range(codes.fields)]
+        fields = tuple(rewrite(codes.field(product.left, token, field), at) for field, at in enumerate(places))
+        form, scales = codes.affine(product.left, product.dtype), []
+        blocks = Axis("block", math.ceil(product.k.extent / block))
+        if form and isinstance(form.bias, Const) and not isinstance(form.scale, Const):
+            scale = rewrite(form.scale, {product.k: blocks.index * block + place.index})
+            if place not in scale.axes:
+                stored = self._store(f"{_name(scale)}_scales", scale, (product.batch, blocks, product.m), product.dtype)
+                scales = [rewrite(stored, {blocks: k(field) // block}) for field in range(codes.fields)]
+                form = replace(form, scale=const(1, FLOAT))
+        affine = [Affine(*(rewrite(part, at) for part in vars(form).values())) for at in places] if form else []
+        return Operand(fields, words=Words(word, token, step, place, codes.bits, tuple(affine), tuple(scales)))
 
     def split(self, value: Expr, rows: tuple[Axis, ...], k: Axis) -> Operand:
         name = _name(value)

@@ -83,12 +83,19 @@ class Passes:
         return [reduce.parts[0] for reduce in find(Reduce, *roots) if reduce.over[0] in self.streamed]
 
     @property
+    def loads_rows(self) -> int:
+        """How many whole tiles of rows it reads."""
+        return len(
+            {load.tensor for load in self.group.loads if self.group.row in load.axes and load.axes & {*self.axes}}
+        )
+
+    @property
     def shareable(self) -> Axis | None:
         """The streamed axis, if programs can each take a part of it and be merged."""
         if self.group.column in self.streamed:
             return None if any(loop[0].over[0] is self.group.column for loop in self.loops) else self.group.column
         simple = len(self.loops) == 1 and all(reduce.kind in ("sum", "max", "min") for reduce in self.loops[0])
-        root = next(iter(self.group.members.values())).value
+        simple, root = simple and not self.group.has_siblings, next(iter(self.group.members.values())).value
         return self.loops[0][0].over[0] if simple and find(Reduce, root)[-1].over[0] in self.streamed else None
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from burnish.compiler.ir.index import Axis
 from burnish.compiler.skeletons.dots import MIN_DOT
 from burnish.compiler.skeletons.stream import Passes, StreamSchedule
 from burnish.compiler.tiling import power_of_two
@@ -31,7 +32,7 @@ def schedules(passes_for: Callable[[int], Passes], itemsize: int, card: Card) ->
             over = max(registers / 230, shared / (card.shared_bytes - 4096), 1)
             fit = max(min(card.shared_bytes // (shared + 1024), 65536 // (32 * warps * registers)), 1)
             cost = (1 + 0.02 * place + 0.1 * (whole != 128) + 0.15 * (fit * warps < 8)) * over**6
-            for variant, factor in _spreads(passes, schedule, fit, card):
+            for variant, factor in _spreads(passes, schedule, fit, itemsize, card):
                 ranked.setdefault(variant, cost * factor)
     best: dict[StreamSchedule, StreamSchedule] = {}
     for schedule in sorted(ranked, key=ranked.__getitem__):
@@ -39,26 +40,43 @@ def schedules(passes_for: Callable[[int], Passes], itemsize: int, card: Card) ->
     return list(best.values())[:SEEDS]
 
 
-def _spreads(passes: Passes, s: StreamSchedule, fit: int, card: Card) -> list[tuple[StreamSchedule, float]]:
+def _spreads(
+    passes: Passes, s: StreamSchedule, fit: int, itemsize: int, card: Card
+) -> list[tuple[StreamSchedule, float]]:
     """Ways to spread the work over the card, each with a factor for its likely time."""
-    group, axis = passes.group, passes.shareable
-    programs = math.ceil(group.row.extent / s.rows) * math.prod(fixed.extent for fixed in group.fixed)
+    axis = passes.shareable
+    programs = _programs(passes, s)
     if programs >= 2 * card.processors or axis is None:
-        resident = not passes.streamed and programs > 4 * fit * card.processors
+        weights = sum(_width(passes, s, k) * _width(passes, s, other) for k, other in passes.dots)
+        ahead = (s.stages - 1) * s.rows * _width(passes, s, passes.dots[0][0]) * passes.loads_rows
+        fit = min(fit, card.shared_bytes // ((weights + ahead) * itemsize + 8192))
+        resident = fit and not passes.streamed and programs > 4 * fit * card.processors
         return [(s, 1.0), *[(replace(s, persistent=count), 0.95) for count in {1, fit}] * resident]
     most = max(axis.extent // (2 * s.step), 1)
     parts = (min(max(waves * fit * card.processors // programs, 1), most) for waves in (1, 3))
     return [(s, max(card.processors / programs, 1)), *((replace(s, parts=count), 1.05) for count in parts)]
 
 
+def _programs(passes: Passes, s: StreamSchedule) -> int:
+    return math.ceil(passes.group.row.extent / s.rows) * math.prod(axis.extent for axis in passes.group.fixed) * s.parts
+
+
+def leaves_card_idle(passes: Passes, s: StreamSchedule, card: Card) -> bool:
+    """Whether a few programs would each go through more weights than is worth the launches saved."""
+    weights = sum(k.extent * other.extent for k, other in passes.dots) // s.parts
+    return 8 * _programs(passes, s) < card.processors and weights > 2**18
+
+
+def _width(passes: Passes, s: StreamSchedule, axis: Axis) -> int:
+    return s.step if axis in passes.streamed else max(power_of_two(axis.extent), MIN_DOT)
+
+
 def _needs(passes: Passes, s: StreamSchedule, itemsize: int) -> tuple[int, int]:
     """Roughly: registers for each thread, and bytes of shared memory."""
-    widths = {a: s.step if a in passes.streamed else max(power_of_two(a.extent), MIN_DOT) for a in passes.axes}
+    widths = {axis: _width(passes, s, axis) for axis in passes.axes}
     results = sorted(widths[other] for _, other in passes.dots)[-2:]
     registers = s.rows * sum(results) * (5 if itemsize == 2 else 6) // (4 * 32 * s.warps) + 40
-    blocks = [
-        (widths[k] * widths[other], bool({k, other} & {*passes.streamed})) for k, other in dict.fromkeys(passes.dots)
-    ]
+    blocks = [(widths[k] * widths[other], bool({k, other} & {*passes.streamed})) for k, other in passes.dots]
     narrow = [size for size, stepped in blocks if not stepped]
     shared = s.stages * sum(size for size, stepped in blocks if stepped) + max([0, *narrow])
     shared += s.rows * widths[passes.dots[0][0]] * bool(passes.streamed)

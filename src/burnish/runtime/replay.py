@@ -1,0 +1,76 @@
+"""Calls replayed from CUDA graphs, for plans whose kernels take less time than Python takes to launch them."""
+
+import threading
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+MAX_COPIED_BYTES = 2**22
+"""A larger input is read where it lies, so each of its addresses needs a graph."""
+MAX_GRAPHS = 8
+MAX_NOTED = 64
+
+Run = Callable[[list[torch.Tensor]], Sequence[Any]]
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    copies: dict[int, torch.Tensor]  # of the small inputs, by their place
+    outputs: Sequence[Any]
+
+    def replay(self, inputs: list[torch.Tensor]) -> list[Any]:
+        for place, copy in self.copies.items():
+            copy.copy_(inputs[place])
+        self.graph.replay()
+        return [output.clone() if isinstance(output, torch.Tensor) else output for output in self.outputs]
+
+
+class Replayer:
+    """A call is recorded the second time that its stream and addresses are seen. Any other runs as usual."""
+
+    def __init__(self, run: Run, written: Container[int], state: Sequence[torch.Tensor]) -> None:
+        """`run` changes the `written` inputs and `state` in place."""
+        self.run, self.written, self.state = run, written, state
+        self.noted: set[Any] = set()
+        self.recordings: dict[Any, _Recording] = {}
+        self.pools: dict[torch.cuda.Stream, Any] = {}  # graphs on one stream take turns, so they share their memory
+        self.lock = threading.Lock()
+
+    def __call__(self, inputs: list[torch.Tensor]) -> Sequence[Any]:
+        if torch.cuda.is_current_stream_capturing():
+            return self.run(inputs)
+        stream = torch.cuda.current_stream()
+        in_place = {
+            place: tensor
+            for place, tensor in enumerate(inputs)
+            if place in self.written or tensor.nbytes > MAX_COPIED_BYTES
+        }
+        key = stream, *[(tensor.data_ptr(), tensor.stride()) for tensor in (*in_place.values(), *self.state)]
+        with self.lock:
+            if key in self.noted and key not in self.recordings and len(self.recordings) < MAX_GRAPHS:
+                self.recordings[key] = self._record(inputs, in_place, stream)
+            if recording := self.recordings.get(key):
+                return recording.replay(inputs)
+            outputs = self.run(inputs)
+            if len(self.noted) > MAX_NOTED:
+                self.noted.clear()
+            if _are_fresh(outputs, [*inputs, *self.state]) and all(tensor.is_cuda for tensor in inputs):
+                self.noted.add(key)
+            return outputs
+
+    def _record(self, inputs: list[torch.Tensor], in_place: Container[int], stream: torch.cuda.Stream) -> _Recording:
+        with torch.inference_mode(False):  # later calls write to them in any mode
+            copies = {place: torch.empty_like(x) for place, x in enumerate(inputs) if place not in in_place}
+        graph, pool = torch.cuda.CUDAGraph(), self.pools.setdefault(stream, torch.cuda.graph_pool_handle())
+        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            outputs = self.run([copies.get(place, tensor) for place, tensor in enumerate(inputs)])
+        return _Recording(graph, copies, outputs)
+
+
+def _are_fresh(outputs: Sequence[Any], given: Sequence[torch.Tensor]) -> bool:
+    """Whether copies would behave as the outputs do: none shares memory with another, or with what was given."""
+    own = [output.untyped_storage().data_ptr() for output in outputs if isinstance(output, torch.Tensor)]
+    return len(set(own) - {tensor.untyped_storage().data_ptr() for tensor in given}) == len(own)
