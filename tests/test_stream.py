@@ -130,7 +130,7 @@ def test_siblings_take_their_rows_once(merged):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize("tokens", [1, 3, 70])
 def test_a_wide_gate_ends_in_its_products_epilogue(tokens, dtype):
     model = Block(lambda x, _, a, b: F.silu(a(x)) * b(x), (530, 550), (530, 550))
     subject = Subject(model.to(dtype), randn(tokens, 530).to(dtype))

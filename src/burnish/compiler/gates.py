@@ -25,43 +25,50 @@ from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
 
 MAX_SLICES = 8
-Slicer = Callable[[Stage, int, Sequence[Stage]], tuple[list[Stage], list[Tensor]] | None]
-"""From a product, the width of its slices and its readers: the stages that replace it, and each slice's tensor."""
+Sliced = tuple[list[Stage], list[Tensor]]
+"""The stages that replace a product, and the tensor of each slice."""
 
 
 def apart(program: Program, names: Names) -> Program:
     """Each slice as a product of its own, for a stream to take them side by side."""
-
-    def slicer(stage: Stage, width: int, readers: Sequence[Stage]) -> tuple[list[Stage], list[Tensor]]:
-        stages = []
-        for first in range(0, stage.target.shape[-1], width):
-            axes = axes_for((*stage.target.shape[:-1], width))
-            value = stage.value_at((*indices_of(axes[:-1]), axes[-1].index + first))
-            stages.append(Stage(_like(stage.target, width, "slice", names), axes, value))
-        return stages, [own.target for own in stages]
-
-    return _resliced(program, slicer)
+    return _resliced(program, lambda stage, width, readers: _slices(stage, width, names))
 
 
 def interleaved(program: Program, names: Names) -> Program:
-    """A value and its gate in neighbouring columns, which one thread holds. The weights are reordered once."""
+    """A value and its gate in neighbouring columns, which one thread holds. The weights are reordered once.
 
-    def slicer(stage: Stage, width: int, readers: Sequence[Stage]) -> tuple[list[Stage], list[Tensor]] | None:
+    A single row makes no tile, and its sums can simply be taken side by side.
+    """
+
+    def slicer(stage: Stage, width: int, readers: Sequence[Stage]) -> Sliced | None:
+        if len(readers) > 1 or stage.target.shape[-1] != 2 * width:
+            return None
         weights = [load for load in stage.loads if stage.axes[-1] in load.axes]
         fixed = all(load.tensor in program.frozen and not load.children for load in weights)
-        if stage.target.shape[-1] != 2 * width or len(readers) > 1 or not fixed:
-            return None
-        *rows, column = indices_of(stage.axes)
-        pairs = _like(stage.target, 2 * width, "pairs", names)
-        stages = [Stage(pairs, stage.axes, stage.value_at((*rows, column % 2 * width + column // 2)))]
-        for number, hint in enumerate(("even", "odd")):
-            axes, side = axes_for((*pairs.shape[:-1], width)), Axis("side", 2)
-            both = pairs[(*indices_of(axes[:-1]), axes[-1].index * 2 + side.index)]
-            own = op("where", op("eq", position(side.index), number), both, -0.0)
-            stages.append(Stage(_like(stage.target, width, hint, names), axes, Reduce("sum", (side,), (own,), 0)))
-        return stages, [own.target for own in stages[1:]]
+        return _slices(stage, width, names) if not as_product(stage) else _pairs(stage, width, names) if fixed else None
 
     return _resliced(program, slicer)
+
+
+def _slices(stage: Stage, width: int, names: Names) -> Sliced:
+    stages = []
+    for first in range(0, stage.target.shape[-1], width):
+        axes = axes_for((*stage.target.shape[:-1], width))
+        value = stage.value_at((*indices_of(axes[:-1]), axes[-1].index + first))
+        stages.append(Stage(_like(stage.target, width, "slice", names), axes, value))
+    return stages, [own.target for own in stages]
+
+
+def _pairs(stage: Stage, width: int, names: Names) -> Sliced:
+    *rows, column = indices_of(stage.axes)
+    pairs = _like(stage.target, 2 * width, "pairs", names)
+    stages = [Stage(pairs, stage.axes, stage.value_at((*rows, column % 2 * width + column // 2)))]
+    for number, hint in enumerate(("even", "odd")):
+        axes, side = axes_for((*pairs.shape[:-1], width)), Axis("side", 2)
+        both = pairs[(*indices_of(axes[:-1]), axes[-1].index * 2 + side.index)]
+        own = op("where", op("eq", position(side.index), number), both, -0.0)
+        stages.append(Stage(_like(stage.target, width, hint, names), axes, Reduce("sum", (side,), (own,), 0)))
+    return stages, [own.target for own in stages[1:]]
 
 
 def _like(tensor: Tensor, width: int, hint: str, names: Names) -> Tensor:
@@ -77,13 +84,20 @@ def _widths(columns: int, reads: Sequence[Index]) -> Iterator[int]:
             yield width
 
 
-def _resliced(program: Program, slicer: Slicer) -> Program:
+def _resliced(program: Program, slicer: Callable[[Stage, int, Sequence[Stage]], Sliced | None]) -> Program:
+    """`slicer` takes a product, the width of its slices, and its readers."""
     stages = list(program.stages)
-    for target in [stage.target for stage in stages if as_product(stage) and stage.target not in program.outputs]:
+    fixed = {
+        *program.outputs,
+        *program.frozen,
+        *(stage.target for stage in stages if stage.at or stage.pinned or stage.length),
+    }
+    sums = [stage.target for stage in stages if isinstance(stage.reduction, Reduce) and stage.reduction.kind == "sum"]
+    for target in (target for target in sums if target.shape and target not in fixed):
         place = next(place for place, stage in enumerate(stages) if stage.target is target)
         readers = [stage for stage in stages if any(load.tensor is target for load in stage.loads)]
         reads = [load.indices[-1] for stage in readers for load in stage.loads if load.tensor is target]
-        width = next(_widths(target.shape[-1], reads), None) if target not in program.frozen else None
+        width = next(_widths(target.shape[-1], reads), None)
         if width is None or (made := slicer(stages[place], width, readers)) is None:
             continue
 
