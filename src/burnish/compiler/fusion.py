@@ -277,9 +277,15 @@ class ProductGroup(Group):
         same_size = stage.reduction is None and stage.target.meta.numel == member.stage.target.meta.numel
         return not self.is_unfinished(member) and (same_size or not swept)
 
+    def _scatters(self, stage: Stage, mapping: Mapped) -> bool:
+        """Whether a copy puts the batch innermost, so that a tile would write to no two neighbouring elements."""
+        innermost = (axis for axis, stride in zip(stage.axes, stage.target.meta.strides) if stride == 1)
+        lowest = [atom for axis in innermost for atom, scale in mapping[axis].terms if scale == 1]
+        return len(stage.loads) == 1 and self.product.batch.extent >= 8 and lowest == [self.product.batch]
+
     def fitting(self, stage: Stage, mapping: Mapped) -> "tuple[Self, Mapped] | None":
         if stage.reduction is None:
-            return self, mapping
+            return None if self._scatters(stage, mapping) else (self, mapping)
         if isinstance(stage.reduction, Scan):
             return None
         group, blocks = (

@@ -1,16 +1,18 @@
 """Compiling a candidate's Triton kernels for a card without touching one.
 
 The candidate runs on meta tensors while every launch only compiles. The binaries land in Triton's cache, where the
-process that owns the GPU finds them. This changes Triton for the rest of the process, so it belongs in a worker.
+process that owns the GPU finds them. `compile_for` changes Triton for good, so it belongs in a worker.
 """
 
 import contextlib
+import itertools
 import re
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 from burnish.device.cards import Card
 from burnish.problem.candidate import Candidate
@@ -60,6 +62,33 @@ def preload_driver() -> None:
         triton.runtime.driver.set_active(CudaDriver())
 
 
+def _compiled(
+    candidate: Candidate, weights: Mapping[str, Meta], state: Mapping[str, Meta], inputs: Sequence[Meta]
+) -> tuple[list[Any], list[Any]]:
+    """The kernels that `prepare` would launch, and those that `run` would."""
+    import triton
+
+    compiled: list[Any] = []
+
+    def only_compile(kernel: Any, grid: Any) -> Any:
+        return lambda *args, **kwargs: compiled.append(kernel.run(*args, grid=grid, warmup=True, **kwargs))
+
+    with mock.patch.object(triton.JITFunction, "__getitem__", only_compile):
+        plan = candidate.load()
+        packed = plan.prepare({name: meta.empty() for name, meta in weights.items()})
+        preparing = len(compiled)
+        plan.run(packed, {name: meta.empty() for name, meta in state.items()}, [meta.empty() for meta in inputs])
+    return compiled[:preparing], compiled[preparing:]
+
+
+def load_ahead(
+    candidate: Candidate, weights: Mapping[str, Meta], state: Mapping[str, Meta], inputs: Sequence[Meta]
+) -> None:
+    """In a process that has a GPU, do the host's share of the first launches, which needs no turn on the card."""
+    for kernel in itertools.chain(*_compiled(candidate, weights, state, inputs)):
+        kernel[1, 1, 1]  # makes its launcher, and loads its binary
+
+
 def compile_for(
     card: Card,
     candidate: Candidate,
@@ -72,24 +101,15 @@ def compile_for(
     import triton
     from triton.backends.nvidia.driver import CudaLauncher
 
-    compiled: list[Any] = []
-
-    def only_compile(kernel: Any, grid: Any) -> Any:
-        return lambda *args, **kwargs: compiled.append(kernel.run(*args, grid=grid, warmup=True, **kwargs))
-
     triton.runtime.driver.set_active(_AbsentCard(card))
-    triton.JITFunction.__getitem__ = only_compile
-    plan = candidate.load()
-    packed = plan.prepare({name: meta.empty() for name, meta in weights.items()})
-    preparing = len(compiled)
-    plan.run(packed, {name: meta.empty() for name, meta in state.items()}, [meta.empty() for meta in inputs])
-    for kernel in compiled:
+    preparing, running = _compiled(candidate, weights, state, inputs)
+    for kernel in (*preparing, *running):
         if kernel.metadata.shared > card.shared_bytes:
             needed = f"{kernel.metadata.shared} bytes of shared memory"
             raise MemoryError(f"{kernel.name} needs {needed}, and {card.name} has {card.shared_bytes}")
         if launchers:
             CudaLauncher(kernel.src, kernel.metadata)
-    return [_resources(kernel) for kernel in compiled[preparing:]]
+    return [_resources(kernel) for kernel in running]
 
 
 def _resources(kernel: Any) -> Resources:

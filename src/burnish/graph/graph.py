@@ -131,6 +131,12 @@ class Graph:
         """Those of every tensor but the frozen ones."""
         return {self.metas[name].device for name in self.names() if name in self.metas and name not in self.weights}
 
+    @property
+    def arguments(self) -> tuple[dict[str, Meta], dict[str, Meta], list[Meta]]:
+        """The weights, state and inputs that a candidate for it is given."""
+        weights, state = ({key: self.metas[name] for name, key in own.items()} for own in (self.weights, self.state))
+        return weights, state, [self.metas[name] for name in self.inputs]
+
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}
 

@@ -67,12 +67,8 @@ class Builders:
         return self.own.worker.call(function, *args, seconds=COMPILE_SECONDS)
 
     def _build(self, candidate: Candidate, graph: Graph) -> Built:
-        weights, state = (
-            {key: graph.metas[name] for name, key in keys.items()} for keys in (graph.weights, graph.state)
-        )
-        inputs = [graph.metas[name] for name in graph.inputs]
         try:
-            return self._call(offline.compile_for, self.card, candidate, weights, state, inputs, self.present)
+            return self._call(offline.compile_for, self.card, candidate, *graph.arguments, self.present)
         except WorkerFailure as failure:
             too_large = str(failure).startswith("MemoryError")
             return Verdict(outcome="pruned" if too_large else failure.outcome, reason=str(failure))

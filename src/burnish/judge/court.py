@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from burnish import torch_private
-from burnish.device import ceilings
+from burnish.device import ceilings, offline
 from burnish.device.cards import Card
 from burnish.device.lock import exclusive
 from burnish.errors import describe
@@ -87,6 +87,7 @@ class Court:
         self.tensors = {key: (self.constants | own)[key] for key in keys}
         self.compiled: dict[str, Any] = {baselines.EAGER: instance.model, baselines.FP8: fp8.products(instance.model)}
         self.regions: dict[str, Case] = {}
+        self.loaded: set[str] = set()  # the digests of candidates
         with self.alone():
             if graph is not None:
                 try:
@@ -164,6 +165,10 @@ class Court:
             self.compile_baseline(contender)
             forward = functools.partial(self.instance.call, model=self.compiled[contender])
             return runners.of_model(self.instance, self.state, forward)
+        if contender.digest not in self.loaded and self.device != "cpu" and (contender.launches or contender.modules):
+            self.loaded.add(contender.digest)
+            with contextlib.suppress(Exception):  # whatever stops this will show when it runs, or needs real values
+                offline.load_ahead(contender, *(scope.region.graph if scope else self.found.graph).arguments)  # type: ignore[union-attr]
         if scope is not None:
             return runners.of_region_candidate(contender)
         return runners.of_plan(

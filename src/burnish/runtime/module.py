@@ -68,7 +68,8 @@ class Accelerator:
         self.watched: list[Any] = []
         self.seen: list[Any] | None = None
         self.tensors: list[torch.Tensor] = []
-        self.stamps: list[tuple[int, int]] = []
+        self.versioned: list[torch.Tensor] = []
+        self.stamps: list[int] = []
         self.mismatch: str | None = None
         self.packed: dict[torch.device, Any] = {}
         self.replayers: dict[torch.device, Replayer] = {}
@@ -102,13 +103,14 @@ class Accelerator:
             self.weights = {path: tensors[path].detach() for path in interface["weights"] if path in tensors}
             self.state = {path: tensors[path] for path in interface["state"]}
             self.tensors = [tensors[path] for path in self.weights]
+            self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
             self.stamps = self._stamps()
 
     def _members(self) -> list[Any]:
         return list(itertools.chain.from_iterable(self.watched))
 
-    def _stamps(self) -> list[tuple[int, int]]:
-        return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in self.tensors]
+    def _stamps(self) -> list[int]:
+        return [*map(torch.Tensor.data_ptr, self.tensors), *map(operator.attrgetter("_version"), self.versioned)]
 
     def admit(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

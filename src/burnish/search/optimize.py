@@ -187,7 +187,7 @@ def _decide(result: Result, judge: Judge, names: list[str], profiled: bool, grap
 
 def _replayed_if_faster(plan: Candidate, timing: Timing, judge: Judge) -> Candidate:
     """The same kernels from a CUDA graph, if that spares the host more than the copies cost."""
-    if not (timing.plain and timing.in_graph) or timing.plain < 1.05 * timing.in_graph:
+    if not (timing.plain and timing.in_graph) or timing.plain < 1.3 * timing.in_graph:
         return plan
     note = "# Calls are replayed from a CUDA graph, which the runtime records."
     replayed = plan.followed_by(f"{note}\nREPLAY = True")
