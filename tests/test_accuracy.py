@@ -42,6 +42,8 @@ def test_a_zeroed_row_among_heavy_tailed_ones_is_found():
         (torch.nan, 1.0, 1.0, False),
         (1.0, torch.nan, torch.nan, False),
         (3.0, torch.inf, 3.0, True),
+        (1e-4, torch.nan, 2e-4, True),
+        (0.1, torch.nan, 2e-4, False),
     ],
 )
 def test_non_finite_values(got, reference, exact, passes):

@@ -45,6 +45,15 @@ def test_fp32_keeps_its_accuracy_and_its_infinities_on_tensor_cores():
     assert "torch.float16" in candidate.modules["region_0"]
 
 
+@pytest.mark.parametrize("layer", [nn.Conv1d(16, 44, 3, dilation=2), nn.ConvTranspose1d(5, 44, 4, 2)], ids=repr)
+def test_a_gate_over_channels_ends_in_the_epilogue(layer):
+    subject = Subject(Then(layer, lambda y: F.glu(y, 1)).half(), randn(2, layer.in_channels, 150).half())
+    ((key, compiler),) = subject.compilers.items()
+    for candidate in ScheduleProposer(compiler).first():
+        subject.assert_right(source.plan(subject.layout, {key: candidate}, "gated"), SPECIAL)
+    assert not any("glu" in kernel for kernel in launches(subject.first()))
+
+
 def random_layer(choose):
     rank, transposed, groups = choose([1, 2, 2, 3]), choose([False, False, True]), choose([1, 1, 1, 2])
     stride = [choose([1, 1, 2, 3]) for _ in range(rank)]

@@ -40,6 +40,16 @@ def spiking(current, v):
     return v + trace
 
 
+def unread_last_state(current):
+    v, spikes = torch.zeros_like(current[0]), []
+    for now in current:
+        v = 0.9 * v + now
+        spikes.append((v - 1).sigmoid())
+        v = v - spikes[-1]
+        spikes[-1] = spikes[-1] - 0.5
+    return torch.stack(spikes)
+
+
 def matrix_state(q, k, v):
     state, outputs = q.new_zeros(len(q), k.shape[-1], v.shape[-1]), []
     for t in range(q.shape[1]):
@@ -93,6 +103,7 @@ LOOPS = {
     "selective scan": lambda n: (selective, randn(2, n, 21), randn(2, n, 21), randn(2, n, 12), randn(2, n, 12)),
     "backwards": lambda n: (advantages, randn(n, 5, 31), randn(n, 5, 31), randn(n, 5, 1)),
     "two states, no stack": lambda n: (spiking, randn(3, 50, n), randn(3, 50)),
+    "a last step that is partly dead": lambda n: (unread_last_state, randn(n, 3, 50)),
     "matrix state": lambda n: (matrix_state, randn(3, n, 12), randn(3, n, 12), randn(3, n, 21)),
     "gated cell": lambda n: (Gated(), randn(n, 19, 14), randn(19, 20)),
 }

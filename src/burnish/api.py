@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from burnish.device.cards import choose_device
+from burnish import training
 from burnish.errors import BurnishError
 from burnish.graph.capture import NotCapturable, capture
 from burnish.judge.foreign.finding import Finding
@@ -24,16 +24,15 @@ from burnish.package import writer
 from burnish.problem import pickling
 from burnish.problem.candidate import digest
 from burnish.problem.live import LiveProblem
-from burnish.problem.problem import Domain, Instance, Precision, Settings, blamed_on
+from burnish.problem.problem import Domain, Instance, Precision, blamed_on
 from burnish.problem.submission import Constraints, Submission, read_submission, validated
 from burnish.report.tables import markdown
 from burnish.runtime import binding, module
 from burnish.runtime.module import FallbackError, FallbackWarning, fallbacks, warmup
 from burnish.search import budget
 from burnish.search.checking import Checker, Rules
-from burnish.search.optimize import reuse_or_optimize, stored
+from burnish.search.live import Options, kernels_of, search, settings_for
 from burnish.search.result import Result
-from burnish.search.workshop import Workshop
 from burnish.store.store import default_home
 
 __all__ = [
@@ -51,18 +50,6 @@ __all__ = [
 _results: weakref.WeakKeyDictionary[nn.Module, Result] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    budget: str | float = budget.DEFAULT
-    precision: Precision = "default"
-    inplace: bool = False  # take the model over, and make no copy of its weights
-    strict: bool = False  # raise on a call that the kernels cannot take
-    output: str | Path | None = None  # a folder to write the result to, as a package
-    target: str | None = None  # a card to write untimed kernels for, such as "h100"
-    domains: Mapping[str, Domain] = field(default_factory=dict)
-    progress: Callable[[str], None] = lambda text: None
-
-
 def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Module:
     """A module that computes what `model` does, as fast as Burnish can make it for inputs like these.
 
@@ -70,29 +57,20 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
     also come together, as `burnish_options=Options(...)`. Every other keyword is an input.
     """
     wrapped = _as_module(model, "optimize takes a module or a function")
-    if "train" in kwargs and "train" not in binding.parameters_of(wrapped) and kwargs.pop("train"):
-        raise BurnishError("Burnish optimizes inference only: train=True is not supported.")
     options = _take_options(Options, wrapped, kwargs)
     if module.disabled():
-        return module.finish(model, "eager", None, options.inplace)
-    seconds, folder = budget.seconds(options.budget), options.output and Path(options.output)
-    if folder:
+        return module.finish(model, "eager", None, options.inplace or options.train)
+    budget.seconds(options.budget)
+    settings = settings_for(wrapped, (args, kwargs), options.precision, options.domains)
+    if options.train:
+        return training.optimize(wrapped, args, kwargs, options)
+    if folder := options.output and Path(options.output):
         writer.replaceable_files(folder)
-
-    instance = Instance(wrapped, args, kwargs, _settings(wrapped, (args, kwargs), options))
-    name = _name(model)
-    with Workshop(instance.settings.device, options.target) as workshop, tempfile.TemporaryDirectory() as scratch:
-        problem = LiveProblem(name=name, settings=instance.settings, path=Path(scratch, "problem.pt"))
-        key = _content_key(instance)
-        if stored(key, workshop, seconds) is None:
-            problem.save(instance)
-        result = reuse_or_optimize(problem, key, workshop, seconds, options.progress)
+    instance = Instance(wrapped, args, kwargs, settings)
+    result = search(_name(model), instance, _content_key(instance), options)
     if folder:
-        writer.write(folder, problem, result, markdown(result))
-    kernels = None
-    if result.winner == "plan" and result.candidate:
-        kernels = module.Kernels(result.candidate.load(), result.interface, result.constant_tensors())
-    fast = module.finish(model, result.winner, kernels, options.inplace, options.strict)
+        writer.write(folder, settings, None, result, markdown(result))
+    fast = module.finish(model, result.winner, kernels_of(result), options.inplace, options.strict)
     _results[fast] = result
     return fast
 
@@ -150,7 +128,9 @@ def check(
     """
     wrapped = _as_module(reference, "check takes a module or a function as the reference")
     options = _take_options(CheckOptions, wrapped, kwargs)
-    instance = Instance(wrapped, args, kwargs, _settings(wrapped, (args, kwargs), options))
+    instance = Instance(
+        wrapped, args, kwargs, settings_for(wrapped, (args, kwargs), options.precision, options.domains)
+    )
     options.validate(instance.settings.device)
     if isinstance(candidate, (str, Path)):
         submission = read_submission(candidate)
@@ -188,29 +168,10 @@ def _name(model: Any) -> str:
 def result_of(fast: nn.Module) -> Result:
     """The times, errors and source behind a module that `optimize` returned."""
     if fast not in _results:
-        raise BurnishError("This module was not returned by burnish.optimize.")
-    return _results[fast]
-
-
-def _settings(model: nn.Module, inputs: Any, options: Options | CheckOptions) -> Settings:
-    if options.precision not in typing.get_args(Precision):
         raise BurnishError(
-            f"Unknown precision {options.precision!r}. Choose from: {', '.join(typing.get_args(Precision))}."
+            "This module was not returned by burnish.optimize for inference. See burnish.backend.outcomes."
         )
-    if unknown := set(options.domains.values()) - set(typing.get_args(Domain)):
-        raise BurnishError(f"Unknown domain {unknown.pop()!r}. Choose from: {', '.join(typing.get_args(Domain))}.")
-    tensors = [*binding.tensors_in(inputs), *model.parameters()]
-    devices = sorted({str(tensor.device) for tensor in tensors if tensor.dim() or tensor.device.type != "cpu"})
-    if len(devices) > 1:
-        raise BurnishError(f"The model and its inputs must be on one device, but are on {' and '.join(devices)}.")
-    device = choose_device(devices[0] if devices else "cpu")
-    allowed = device != "cpu" and torch.backends.cuda.matmul.allow_tf32 and options.precision == "default"
-    return Settings(
-        device=device,
-        precision="tf32" if allowed else options.precision,
-        tf32_convolutions=torch.backends.cudnn.allow_tf32,
-        domains=dict(options.domains),
-    )
+    return _results[fast]
 
 
 def _content_key(instance: Instance) -> str | None:
@@ -223,5 +184,10 @@ def _content_key(instance: Instance) -> str | None:
     call = binding.signature([instance.args, instance.kwargs, binding.positional_names(instance.model)])
     constants = [hashlib.sha256(array.data).hexdigest() for array in raw]
     return digest(
-        captured.graph.digest, captured.nesting, constants, call, binding.fingerprint(instance.model), instance.settings
+        captured.graph.digest,
+        captured.nesting,
+        constants,
+        call,
+        binding.fingerprint(instance.model),
+        instance.settings.anywhere,
     )

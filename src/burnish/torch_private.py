@@ -5,7 +5,7 @@ The exception is `burnish.runtime`, which is copied into packages and so imports
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -84,6 +84,51 @@ def autotuning_inside(guard: Callable[[], contextlib.AbstractContextManager[Any]
     finally:
         owner.benchmark_choices = choices
         del vars(benchmarker)["benchmark_gpu"]
+
+
+def split_by_autograd(
+    graph: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[[str, torch.fx.GraphModule], Any]
+) -> Callable[..., Any]:
+    """Dynamo's graph, run through what `compiler` makes of its "inference", or "forward" and "backward", ATen calls.
+    That takes their inputs as one list."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def compiling(kind: str) -> Callable[..., Any]:
+        def compile_calls(calls: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
+            compiled = compiler(kind, calls)
+            compiled._boxed_call = True
+            return compiled
+
+        return compile_calls
+
+    return aot_autograd(
+        inference_compiler=compiling("inference"),
+        fw_compiler=compiling("forward"),
+        bw_compiler=compiling("backward"),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(graph, examples)
+
+
+def outside_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd watches a graph's first call with one."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+def inductor(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """What `torch.compile` would have made of Dynamo's graph."""
+    return torch._dynamo.lookup_backend("inductor")(graph, list(examples))
+
+
+def inductor_of_calls(calls: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """The same for a graph of ATen calls, outside any compilation."""
+    from torch._inductor import compile as compile_graph
+
+    with torch.no_grad():
+        return compile_graph(calls, [value.detach() if isinstance(value, torch.Tensor) else value for value in inputs])
 
 
 def cpp_compiler() -> str | None:

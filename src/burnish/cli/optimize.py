@@ -12,7 +12,9 @@ from burnish.search import budget as budgets
 
 
 def optimize(
-    problem: Annotated[Path, typer.Argument(help="A Python file that defines Model and get_inputs().")],
+    problem: Annotated[
+        str, typer.Argument(help="A Python file that defines Model and get_inputs(); hf:NAME; or timm:NAME.")
+    ],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the result here, as a package.")] = None,
     budget: shared.Budget = budgets.DEFAULT,
     target: Annotated[
@@ -41,10 +43,10 @@ def optimize(
     if output:
         writer.replaceable_files(output)
     with Workshop(settings.device, target, nursery) as workshop, shared.progress_display() as progress:
-        key = f"{task.content_key()} {problem.resolve()}"  # its folder decides what its imports mean
+        key = f"{task.content_key()} {task.path.resolve()}"  # its folder decides what its imports mean
         result = reuse_or_optimize(task, key, workshop, seconds, progress)
     if output:
-        writer.write(output, task, result, tables.markdown(result))
+        writer.write(output, settings, task, result, tables.markdown(result))
     if as_json:
         shared.show_json(result.summary() | {"package": output and str(output)})
         return

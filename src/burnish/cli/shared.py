@@ -78,11 +78,16 @@ def settings(
     )
 
 
-def problem(path: Path, overrides: Sequence[str] | None, settings: "Settings") -> "FileProblem":
+def problem(given: str | Path, overrides: Sequence[str] | None, settings: "Settings") -> "FileProblem":
     """A missing file, a syntax error or an unknown constant is reported here, before any worker loads it."""
+    from burnish.problem import hubs
     from burnish.problem.python_file import FileProblem
+    from burnish.store.store import Store
 
-    found = FileProblem(name=path.stem, path=path, overrides=pairs("--set", overrides), settings=settings)
+    name, path = Path(given).stem, Path(given)
+    if hubs.is_named(str(given)):
+        name, path = str(given), hubs.problem_file(str(given), Store().home)
+    found = FileProblem(name=name, path=path, overrides=pairs("--set", overrides), settings=settings)
     found.parse()
     return found
 

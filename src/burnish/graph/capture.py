@@ -102,6 +102,19 @@ def capture(instance: Instance) -> Captured:
     )
 
 
+def read_calls(calls: fx.GraphModule) -> tuple[Graph, list[torch.Tensor]]:
+    """A graph of ATen calls; and the tensors that it holds, which become its last inputs."""
+    reader = _Reader(calls, Names())
+    held = {node: operator.attrgetter(node.target)(calls) for node in calls.graph.find_nodes(op="get_attr")}
+    inputs = tuple(reader.define(node, node.name) for node in (*calls.graph.find_nodes(op="placeholder"), *held))
+    if not all(isinstance(value, torch.Tensor) for value in held.values()):
+        raise NotCapturable("it holds a graph of its own, as a conditional does")
+    if not all(name in reader.metas for name in inputs):
+        raise NotCapturable("one of its inputs is not a dense tensor of a fixed size")
+    outputs = reader.read()
+    return Graph(inputs, {}, {}, tuple(reader.nodes), outputs, reader.metas), list(held.values())
+
+
 def ignores_mode(instance: Instance, graph: Graph) -> bool:
     """Whether the graph is the same in training and in evaluation mode. Too slow to find out for a large one."""
     if len(graph.nodes) > 100 or any("batch_norm" in node.op or "dropout" in node.op for node in graph.nodes):
@@ -151,7 +164,7 @@ class _Reader:
     def read(self) -> tuple[Any, ...]:
         """Read every call, and return the outputs."""
         for node in self.module.graph.nodes:
-            if node.op == "get_attr":
+            if node.op == "get_attr" and node not in self.values:
                 self.values[node] = self._subgraph(operator.attrgetter(node.target)(self.module))
             elif node.op == "call_function" and node.target != torch.ops.aten._assert_tensor_metadata.default:
                 self._call(node)

@@ -3,6 +3,7 @@
 Views are looked through. So however a step takes its slice of a sequence, it reads a window that moves steadily.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -62,6 +63,9 @@ class _Views:
                         self.known[output] = base, view
         return self.known[name]
 
+    def base(self, name: str) -> str:
+        return self._stand_in(name)[0]
+
     def window(self, name: str) -> Window:
         base, view = self._stand_in(name)
         strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.stride()))
@@ -81,15 +85,27 @@ def find_loops(graph: Graph, nodes: Sequence[Node]) -> Iterator[Loop]:
                 end += 1
             if (end - start) // period >= MIN_STEPS:
                 # A call before the loop may happen to look like its last.
-                runs = (
-                    [calls[at : at + period] for at in range(start + late, end - period + 1, period)]
-                    for late in range(3)
-                )
-                loop = next(filter(None, (_rolled(views, steps) for steps in runs)), None)
+                firsts = (range(start + late, end - period + 1, period) for late in range(3))
+                loop = next(filter(None, (_rolled_at(views, calls, own, period) for own in firsts)), None)
                 yield from [loop] if loop else []
                 start = end - (1 if loop else period)
                 break
         start += 1
+
+
+def _rolled_at(views: _Views, calls: list[Node], firsts: range, period: int) -> Loop | None:
+    """Capture drops what nothing reads, so a last step may follow that lacks some of its calls."""
+    steps: list[Sequence[Node | None]] = [calls[at : at + period] for at in firsts]
+    end = firsts[-1] + period
+    before, following = calls[end - period : end], calls[end : end + period]
+    twins: dict[str, str | None] = {}
+    last: list[Node | None] = []
+    for node in before:
+        alike = following and _kind(views.graph, following[0]) == _kind(views.graph, node)
+        pairs = zip(*(map(views.base, _arguments(own)) for own in (node, following[0]))) if alike else ()
+        last.append(following.pop(0) if alike and all(twins.get(old, new) == new for old, new in pairs) else None)
+        twins.update(itertools.zip_longest(node.outputs, last[-1].outputs if last[-1] else ()))
+    return (_rolled(views, [*steps, last]) if any(last) else None) or _rolled(views, steps)
 
 
 def _kind(graph: Graph, node: Node) -> object:
@@ -104,20 +120,23 @@ def _arguments(node: Node) -> list[str]:
     return found
 
 
-def _rolled(views: _Views, steps: list[list[Node]]) -> Loop | None:
-    graph, body = views.graph, steps[1]
+def _rolled(views: _Views, steps: Sequence[Sequence[Node | None]]) -> Loop | None:
+    graph, body = views.graph, list(filter(None, steps[1]))
     if any(node.op in LAYERS or word in node.op for node in body for word in _NEIGHBOURS):  # stencils are windows
         return None
-    made = [[name for node in step for name in node.outputs] for step in steps]
+    made = [
+        [name for node, own in zip(step, body) for name in (node.outputs if node else [""] * len(own.outputs))]
+        for step in steps
+    ]
     places = {name: (step, place) for step, names in enumerate(made) for place, name in enumerate(names)}
     windows: dict[str, Window] = {}
     carries: dict[str, tuple[str, Window]] = {}
-    for names in zip(*([name for node in step for name in _arguments(node)] for step in steps)):
+    for names in (names for alike in zip(*steps) for names in zip(*map(_arguments, filter(None, alike)))):
         first, *rest = seen = [views.window(name) for name in names]
         own = rest[0]
         if own.base in places:
             lag, place = 1 - places[own.base][0], places[own.base][1]
-            wanted = [replace(own, base=made[step - lag][place]) for step in range(lag, len(steps))]
+            wanted = [replace(own, base=made[step - lag][place]) for step in range(lag, len(names))]
             shape = graph.metas[own.base].shape
             whole = views.window(own.base)
             if lag:  # the first step reads something else, in the same way or as the state itself
@@ -132,7 +151,7 @@ def _rolled(views: _Views, steps: list[list[Node]]) -> Loop | None:
                     return None
         else:
             own, lag = replace(first, advance=own.offset - first.offset), 0
-            wanted = [replace(first, offset=first.offset + step * own.advance) for step in range(len(steps))]
+            wanted = [replace(first, offset=first.offset + step * own.advance) for step in range(len(names))]
         if seen[lag:] != wanted or windows.setdefault(names[1], own) != own:
             return None
     fed = any(window.advance for window in windows.values()) or len(steps) >= MIN_STEPS_WITHOUT_INPUT
@@ -141,7 +160,7 @@ def _rolled(views: _Views, steps: list[list[Node]]) -> Loop | None:
         return None
     return _with_results(
         views,
-        Loop(tuple(node for step in steps for node in step), len(steps), tuple(body), windows, carries, {}, {}),
+        Loop(tuple(node for step in steps for node in step if node), len(steps), tuple(body), windows, carries, {}, {}),
         made,
     )
 

@@ -159,6 +159,10 @@ def _thin(graph: Graph, frozen: set[str]) -> set[int]:
     return found
 
 
+def _size(nodes: list[Node]) -> int:
+    return sum(not node.is_view for node in nodes)
+
+
 def _group(
     nodes: list[Node], compilable: Callable[[Node], bool], prologues: set[int], thin: set[int], loops: dict[int, Loop]
 ) -> list[tuple[bool, list[Node]]]:
@@ -217,14 +221,14 @@ def _group(
             continue
         before = pending(list(node.reads))
         latest = max((home.get(name, -1) for member in (*before, node) for name in member.reads), default=-1)
-        joinable = latest > last_write and groups[latest][0] and len(groups[latest][1]) < MAX_NODES
+        joinable = latest > last_write and groups[latest][0] and _size(groups[latest][1]) < MAX_NODES
         joinable = joinable and latest not in rolled.values()
         last = len(groups) - 1  # a sibling need not read the group that it joins
         chained = latest if joinable else last if last > last_write and groups[last][0] and not rolled else None
         chain = [] if chained is None else [m for m in (*groups[chained][1], node) if m.op in CONTRACTIONS]
         if chained is not None and id(node) in thin and 1 < len(chain) <= MAX_CHAIN and thin.issuperset(map(id, chain)):
             place([*before, node], chained)
-        elif node.op in CONTRACTIONS or (len(before) >= MAX_NODES and not node.is_view):
+        elif node.op in CONTRACTIONS or (_size(before) >= MAX_NODES and not node.is_view):
             start([*before, node], True)
         elif joinable and not node.is_view and id(node) not in prologues:
             place([*before, node], latest)

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -77,6 +78,16 @@ def wrapped(line: str) -> str:
 def as_pytorch(graph: Graph, name: str = "PyTorch calls", rewrites: tuple[str, ...] = ()) -> Candidate:
     """The graph with no generated kernels in it."""
     return plan(cut(graph, lambda node: False), {}, name, rewrites)
+
+
+def as_function(graph: Graph) -> Callable[..., Any]:
+    """For a graph with no weights. It can be pickled, and traced again."""
+    body = ["aten = torch.ops.aten"]
+    for node, dead in zip(graph.nodes, last_reads(graph.nodes, names_in(graph.outputs))):
+        body += [statement(node, None), *[f"del {', '.join(dead)}"] * bool(dead)]
+    scope: dict[str, Any] = {"math": math, "operator": operator, "torch": torch}
+    exec(function(f"forward({', '.join(graph.inputs)})", [*body, f"return {literal(graph.outputs)}"]), scope)
+    return scope["forward"]
 
 
 def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: tuple[str, ...] = ()) -> Candidate:

@@ -128,7 +128,8 @@ def _non_finite(
         return (ours == other) | (loosely & ~ours.isfinite())
 
     ignored = ~(ours.isfinite() & theirs.isfinite() & truth.isfinite())
-    near_oracle = truth.isfinite() & ((ours - truth).abs() <= 0.02 * truth.abs() + 1e-30)
+    typical = truth.nan_to_num(0.0, 0.0, 0.0).abs().mean(1, keepdim=True)  # an element may be small by cancellation
+    near_oracle = truth.isfinite() & ((ours - truth).abs() <= 0.02 * torch.maximum(truth.abs(), typical) + 1e-30)
     near_reference = theirs.isfinite() & ours.isfinite()
     return ignored, ignored & ~(alike(theirs) | alike(truth) | near_oracle | near_reference)
 

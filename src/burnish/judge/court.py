@@ -20,6 +20,7 @@ from burnish.graph.graph import Graph
 from burnish.graph.regions import Region
 from burnish.judge import baselines, draws, runners, timing
 from burnish.judge.case import Case, Runner
+from burnish.judge.helpers import settings_read
 from burnish.judge.verdict import Timing, Verdict
 from burnish.judge.zygote import clock_stopped
 from burnish.problem import fp8
@@ -68,12 +69,17 @@ class Court:
             stack.enter_context(self.alone())
             own = {key: tensor.detach() for key, tensor in binding.named_tensors(instance.model).items()}
             buffers = [key for key, _ in instance.model.named_buffers()]
-            with blamed_on(f"{problem.name}: the model's forward pass", instance.file):
+            with (
+                blamed_on(f"{problem.name}: the model's forward pass", instance.file),
+                settings_read(instance.model) as settings,
+            ):
                 results: list[Any] = []
                 trial = runners.of_model(instance, buffers, lambda inputs: results.append(instance.call(inputs)))
                 trial({key: own[key].clone() for key in buffers})([draws.duplicate(t) for t in instance.inputs])
                 self._synchronize()
-            interface = interface_of(instance.model, instance.args, instance.kwargs, results.pop())
+            interface = interface_of(instance.model, instance.args, instance.kwargs, results.pop()) | {
+                "settings": settings
+            }
 
         try:
             captured = capture(instance)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import BurnishError
-from burnish.problem.problem import Problem
+from burnish.problem.problem import Settings
 from burnish.problem.python_file import FileProblem
 from burnish.search.result import Result
 
@@ -49,9 +49,9 @@ def replaceable_files(folder: Path) -> list[str]:
     return [*present, MANIFEST]
 
 
-def write(folder: Path, problem: Problem, result: Result, report: str) -> None:
+def write(folder: Path, settings: Settings, problem: FileProblem | None, result: Result, report: str) -> None:
     files = _contents(problem, result) | {"report.md": report.encode()}
-    files[MANIFEST] = json.dumps(_manifest(folder, problem, result, files), indent=1).encode() + b"\n"
+    files[MANIFEST] = json.dumps(_manifest(folder, settings, problem, result, files), indent=1).encode() + b"\n"
     old = replaceable_files(folder)
     for name in files.keys() - old:
         if os.path.lexists(folder / name) or ((folder / name).parent.is_symlink() and "/" in name):
@@ -70,7 +70,7 @@ def write(folder: Path, problem: Problem, result: Result, report: str) -> None:
         raise BurnishError(f"Cannot write a package to {folder}: {error.strerror}.") from error
 
 
-def _contents(problem: Problem, result: Result) -> dict[str, bytes]:
+def _contents(problem: FileProblem | None, result: Result) -> dict[str, bytes]:
     templates, runtime = resources.files(__package__) / "templates", resources.files("burnish.runtime")
     files = {name: (templates / f"{name}.txt").read_bytes() for name in ("__init__.py", "test_package.py")}
     files |= {f"_runtime/{file.name}": file.read_bytes() for file in runtime.iterdir() if file.name.endswith(".py")}
@@ -79,14 +79,16 @@ def _contents(problem: Problem, result: Result) -> dict[str, bytes]:
         files |= {f"{name}.py": source.encode() for name, source in sources.items()}
         if constants := result.constants_file():
             files["constants.pt"] = constants
-    if isinstance(problem, FileProblem):
+    if problem:
         files["problem.py"] = f"{ast.unparse(problem.parse())}\n".encode()
     return files
 
 
-def _manifest(folder: Path, problem: Problem, result: Result, files: dict[str, bytes]) -> dict[str, Any]:
-    settings, verdict = problem.settings, result.verdict if result.winner == "plan" else None
-    source = problem.path.resolve().parent if isinstance(problem, FileProblem) else None
+def _manifest(
+    folder: Path, settings: Settings, problem: FileProblem | None, result: Result, files: dict[str, bytes]
+) -> dict[str, Any]:
+    verdict = result.verdict if result.winner == "plan" else None
+    source = problem.path.resolve().parent if problem else None
     return {
         "burnish_package": FORMAT,
         "problem": result.problem,

@@ -9,6 +9,7 @@ import types
 from typing import Any
 
 import cloudpickle
+import torch
 
 
 def _kernel(function: Any, lines: list[str], options: dict[str, Any]) -> Any:
@@ -20,10 +21,14 @@ def _kernel(function: Any, lines: list[str], options: dict[str, Any]) -> Any:
 
 
 class Pickler(cloudpickle.Pickler):
-    """Also takes Triton kernels, which hold locks and compiled code."""
+    """Also takes Triton kernels, which hold locks and compiled code; and PyTorch's namespaces of operators."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if value is torch.ops:
+            return getattr, (torch, "ops")
+        if kind is type(torch.ops.aten):
+            return getattr, (torch.ops, value.name)
         if kind.__module__.startswith("triton.") and kind.__name__ in ("JITFunction", "InterpretedFunction"):
             original = value.fn
             if original.__module__.startswith("triton."):

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +34,11 @@ class Settings:
     precision: Precision = "default"
     tf32_convolutions: bool = True  # PyTorch's default
     domains: Mapping[str, Domain] = field(default_factory=dict)
+
+    @property
+    def anywhere(self) -> "Settings":
+        """The same on every GPU of a machine."""
+        return replace(self, device=self.device.partition(":")[0])
 
     def apply(self) -> None:
         """Set this process's seed and precision flags."""

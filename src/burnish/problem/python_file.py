@@ -5,7 +5,7 @@ import difflib
 import sys
 import types
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,7 @@ class FileProblem(Problem):
 
     def content_key(self) -> str:
         """The same wherever the file lies, and on whichever GPU of a machine it runs."""
-        settings = replace(self.settings, device=self.settings.device.partition(":")[0])
-        return digest(self.path.read_bytes(), sorted(self.overrides.items()), settings)
+        return digest(self.path.read_bytes(), sorted(self.overrides.items()), self.settings.anywhere)
 
     def read(self) -> Instance:
         tree, file = self.parse(), str(self.path.resolve())

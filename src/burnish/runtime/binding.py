@@ -6,6 +6,7 @@ import functools
 import hashlib
 import inspect
 import json
+import logging
 import re
 import textwrap
 import types
@@ -18,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 PLAIN = (bool, int, float, str, torch.dtype, type(None))
+MAX_HELPERS = 1000
 
 
 class Function(nn.Module):
@@ -125,10 +127,10 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if isinstance(value, dict):
-        return _is_plain(list(value.items()))
-    return isinstance(value, PLAIN) or (isinstance(value, (list, tuple)) and all(map(_is_plain, value)))
+        return is_plain(list(value.items()))
+    return isinstance(value, PLAIN) or (isinstance(value, (list, tuple)) and all(map(is_plain, value)))
 
 
 def fingerprint(model: nn.Module) -> dict[str, str]:
@@ -138,10 +140,10 @@ def fingerprint(model: nn.Module) -> dict[str, str]:
         owner = path or "model"
         facts[f"the class of {owner}"] = original_class(module).__name__
         for name, value in outside.items():
-            if inspect.isfunction(value) or _is_plain(value):
+            if inspect.isfunction(value) or is_plain(value):
                 facts[f"{name} in {owner}"] = _code_digest(value.__code__) if inspect.isfunction(value) else repr(value)
         for name, value in _attributes(module).items():
-            if _is_plain(value):
+            if is_plain(value):
                 facts[f"{owner}.{name}"] = repr(value)
             elif inspect.isroutine(value) and name != "function":
                 facts[f"{owner}.{name}"] = getattr(value, "__qualname__", "")
@@ -152,6 +154,19 @@ def fingerprint(model: nn.Module) -> dict[str, str]:
         shared = first_path.setdefault(id(tensor), path)
         facts[path] = signature(tensor) if shared == path else f"shared with {shared}"
     return facts
+
+
+def helpers_in(model: nn.Module) -> dict[str, Any]:
+    """Objects that modules hold and that may hold settings in turn, such as a configuration; each by its first path."""
+    found: dict[int, tuple[str, Any]] = {}
+    waiting = [(path or "model", _attributes(module) | outside) for path, module, outside in modules_in(model)]
+    for owner, attributes in waiting:  # the list grows
+        for name, value in attributes.items():
+            opaque = callable(value) or isinstance(value, (torch.Tensor, types.ModuleType, logging.Logger))
+            if not opaque and hasattr(value, "__dict__") and id(value) not in found:
+                found[id(value)] = f"{owner}.{name}", value
+                waiting += [(f"{owner}.{name}", vars(value))] * (len(found) < MAX_HELPERS)
+    return dict(found.values())
 
 
 def _outside(module: nn.Module) -> dict[str, Any]:

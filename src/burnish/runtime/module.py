@@ -8,7 +8,7 @@ import operator
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ from torch.utils import _pytree as pytree
 
 from . import binding, interpreter
 from .replay import Replayer, Run
+
+_UNPICKLED = ("_accelerator", "_compiled_call_impl")
 
 
 class FallbackWarning(UserWarning):
@@ -96,7 +98,15 @@ class Accelerator:
                 for name, value in vars(module).items()
                 if isinstance(value, (dict, list)) and name not in binding.INERT
             ]
-            self.watched += [vars(module).values(), *(v.values() if isinstance(v, dict) else v for v in held)]
+            self.watched += [vars(module).values(), *map(_contents, held)]
+        helpers = binding.helpers_in(model) if interface["settings"] else {}
+        for path, settings in interface["settings"].items():
+            now = {name: getattr(helpers.get(path), name, None) for name in settings}
+            expected = {f"{path}.{name}": text for name, text in settings.items()}
+            found = {f"{path}.{name}": repr(value) for name, value in now.items()}
+            self.mismatch = self.mismatch or binding.difference(expected, found)
+            held = [value for value in now.values() if isinstance(value, (dict, list))]
+            self.watched += [getattr(helpers.get(path), "__dict__", {}).values(), *map(_contents, held)]
         self.seen = self._members()
         if self.mismatch is None:
             tensors = binding.named_tensors(model)
@@ -221,6 +231,11 @@ class Accelerator:
             warnings.warn(f"Running the original model: {reason}.", FallbackWarning, stacklevel=5)
 
 
+def _contents(held: dict[Any, Any] | list[Any]) -> Iterable[Any]:
+    """A live view of them."""
+    return held.values() if isinstance(held, dict) else held
+
+
 @contextlib.contextmanager
 def _tf32_products() -> Iterator[None]:
     torch.backends.cuda.matmul.allow_tf32 = True
@@ -252,24 +267,34 @@ def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
         self._accelerator.forget()  # tensors made in inference mode keep no version to compare
         return original.load_state_dict(self, *args, **kwargs)
 
+    return _subclass(original, forward=forward, load_state_dict=load_state_dict)
+
+
+@functools.cache
+def _traceable_class(original: type[nn.Module]) -> type[nn.Module]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return original.forward(self, *args, **kwargs)
+
+    return _subclass(original, forward=forward)
+
+
+def _subclass(original: type[nn.Module], **methods: Any) -> type[nn.Module]:
     def deepcopy(self: Any, memo: dict[int, Any]) -> nn.Module:
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        vars(twin).update(copy.deepcopy(vars(self) | {"_compiled_call_impl": None}, memo))  # that is bound to `self`
         return twin
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         """Pickled, it is the original model again: kernels travel as packages."""
-        return object.__new__, (original,), {k: v for k, v in vars(self).items() if k != "_accelerator"}
+        return object.__new__, (original,), {k: v for k, v in vars(self).items() if k not in _UNPICKLED}
 
     members = {
-        "forward": forward,
-        "load_state_dict": load_state_dict,
         "__deepcopy__": deepcopy,
         "__reduce_ex__": reduce,
         "__module__": original.__module__,
         "_original_class": original,
     }
-    return type(original.__name__, (original,), members)
+    return type(original.__name__, (original,), members | methods)
 
 
 def interface_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any) -> dict[str, Any]:
@@ -280,7 +305,7 @@ def interface_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, A
         outputs = None
     arguments = binding.by_name(binding.positional_names(model), args, kwargs)
     inputs = {name: binding.signature(value) for name, value in arguments.items()}
-    return {"model": binding.fingerprint(model), "inputs": inputs, "outputs": outputs}
+    return {"model": binding.fingerprint(model), "settings": {}, "inputs": inputs, "outputs": outputs}
 
 
 def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool, strict: bool = False) -> nn.Module:
@@ -294,8 +319,15 @@ def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool, stri
     if disabled():
         return fast
     if winner == "torch.compile":
-        fast.compile(dynamic=False)
+        compile_in_place(fast, dynamic=False)
     return accelerate(fast, kernels, strict) if kernels else fast
+
+
+def compile_in_place(model: nn.Module, **options: Any) -> None:
+    """`Module.compile` alone would pass over PyTorch's own classes, such as `Sequential`."""
+    if type(model).forward.__module__.startswith("torch."):
+        model.__class__ = _traceable_class(binding.original_class(model))
+    model.compile(**options)
 
 
 def accelerate(model: nn.Module, kernels: Kernels, strict: bool = False) -> nn.Module:
@@ -303,6 +335,13 @@ def accelerate(model: nn.Module, kernels: Kernels, strict: bool = False) -> nn.M
     model.__class__ = _optimized_class(binding.original_class(model))
     vars(model)["_accelerator"] = Accelerator(model, kernels, strict)
     return model
+
+
+def unguarded(model: nn.Module, kernels: Kernels, device: torch.device) -> Run:
+    """For a caller that has guards of its own, and gradients off."""
+    accelerator = Accelerator(model, kernels, strict=True)
+    accelerator.refresh(model)
+    return accelerator.prepared(device)
 
 
 def fallbacks(model: nn.Module) -> int:

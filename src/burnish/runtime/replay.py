@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 MAX_COPIED_BYTES = 2**22
-"""A larger input is read where it lies, so each of its addresses needs a graph."""
+"""A larger input is always read where it lies, so each of its addresses needs a graph."""
 MAX_GRAPHS = 8
 MAX_NOTED = 64
 
@@ -34,6 +34,8 @@ class Replayer:
     def __init__(self, run: Run, written: Container[int], state: Sequence[torch.Tensor]) -> None:
         """`run` changes the `written` inputs and `state` in place."""
         self.run, self.written, self.state = run, written, state
+        self.copied: set[int] = set()  # the places of those inputs
+        self.latest: list[Any] = []
         self.noted: set[Any] = set()
         self.recordings: dict[Any, _Recording] = {}
         self.pools: dict[torch.cuda.Stream, Any] = {}  # graphs on one stream take turns, so they share their memory
@@ -43,15 +45,10 @@ class Replayer:
         if torch.cuda.is_current_stream_capturing():
             return self.run(inputs)
         stream = torch.cuda.current_stream()
-        in_place = {
-            place: tensor
-            for place, tensor in enumerate(inputs)
-            if place in self.written or tensor.nbytes > MAX_COPIED_BYTES
-        }
-        key = stream, *[(tensor.data_ptr(), tensor.stride()) for tensor in (*in_place.values(), *self.state)]
         with self.lock:
+            key = stream, self._addresses([*inputs, *self.state])
             if key in self.noted and key not in self.recordings and len(self.recordings) < MAX_GRAPHS:
-                self.recordings[key] = self._record(inputs, in_place, stream)
+                self.recordings[key] = self._record(inputs, stream)
             if recording := self.recordings.get(key):
                 return recording.replay(inputs)
             outputs = self.run(inputs)
@@ -61,9 +58,24 @@ class Replayer:
                 self.noted.add(key)
             return outputs
 
-    def _record(self, inputs: list[torch.Tensor], in_place: Container[int], stream: torch.cuda.Stream) -> _Recording:
+    def _addresses(self, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+        """Of those that are read where they lie. A small input that has once moved is copied from then on."""
+        now: list[Any] = list(zip(map(torch.Tensor.data_ptr, tensors), map(torch.Tensor.stride, tensors)))
+        for place in self.copied:
+            now[place] = None
+        if self.latest and now != self.latest:
+            for place, tensor in enumerate(tensors[: len(tensors) - len(self.state)]):
+                if now[place] != self.latest[place] and place not in self.written and tensor.nbytes <= MAX_COPIED_BYTES:
+                    self.copied.add(place)
+                    self.recordings.clear()
+                    self.pools.clear()
+                    now[place] = None
+        self.latest = now
+        return tuple(now)
+
+    def _record(self, inputs: list[torch.Tensor], stream: torch.cuda.Stream) -> _Recording:
         with torch.inference_mode(False):  # later calls write to them in any mode
-            copies = {place: torch.empty_like(x) for place, x in enumerate(inputs) if place not in in_place}
+            copies = {place: torch.empty_like(inputs[place]) for place in self.copied}
         graph, pool = torch.cuda.CUDAGraph(), self.pools.setdefault(stream, torch.cuda.graph_pool_handle())
         with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
             outputs = self.run([copies.get(place, tensor) for place, tensor in enumerate(inputs)])

@@ -1,0 +1,76 @@
+"""Searching for a model that is already in memory."""
+
+import tempfile
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish.device.cards import choose_device
+from burnish.device.lock import exclusive
+from burnish.errors import BurnishError
+from burnish.problem.live import LiveProblem
+from burnish.problem.problem import Domain, Instance, Precision, Settings
+from burnish.runtime import binding
+from burnish.runtime.module import Kernels
+from burnish.search import budget
+from burnish.search.optimize import reuse_or_optimize, stored
+from burnish.search.result import Result
+from burnish.search.workshop import Workshop
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    budget: str | float = budget.DEFAULT
+    precision: Precision = "default"
+    inplace: bool = False  # take the model over, and make no copy of its weights
+    train: bool = False  # optimize the backward pass too, and share the model's parameters
+    strict: bool = False  # raise on a call that the kernels cannot take
+    output: str | Path | None = None  # a folder to write the result to, as a package
+    target: str | None = None  # a card to write untimed kernels for, such as "h100"
+    domains: Mapping[str, Domain] = field(default_factory=dict)
+    progress: Callable[[str], None] = lambda text: None
+
+
+def search(name: str, instance: Instance, key: str | None, options: Options) -> Result:
+    """`key` stands for what the model computes. Processes that want the same one, as the ranks of a job do, take turns,
+    and so all but the first find it in the store."""
+    seconds = budget.seconds(options.budget)
+    with (
+        Workshop(instance.settings.device, options.target) as workshop,
+        tempfile.TemporaryDirectory() as scratch,
+        exclusive(workshop.store.home / f"search-{key[:2]}.lock" if key else Path(scratch, "lock")),
+    ):
+        problem = LiveProblem(name=name, settings=instance.settings, path=Path(scratch, "problem.pt"))
+        if stored(key, workshop, seconds) is None:
+            problem.save(instance)
+        return reuse_or_optimize(problem, key, workshop, seconds, options.progress)
+
+
+def kernels_of(result: Result) -> Kernels | None:
+    if result.winner != "plan" or not result.candidate:
+        return None
+    return Kernels(result.candidate.load(), result.interface, result.constant_tensors())
+
+
+def settings_for(model: nn.Module, inputs: Any, precision: Precision, domains: Mapping[str, Domain]) -> Settings:
+    if precision not in typing.get_args(Precision):
+        raise BurnishError(f"Unknown precision {precision!r}. Choose from: {', '.join(typing.get_args(Precision))}.")
+    if unknown := set(domains.values()) - set(typing.get_args(Domain)):
+        raise BurnishError(f"Unknown domain {unknown.pop()!r}. Choose from: {', '.join(typing.get_args(Domain))}.")
+    tensors = [*binding.tensors_in(inputs), *model.parameters()]
+    devices = sorted({str(tensor.device) for tensor in tensors if tensor.dim() or tensor.device.type != "cpu"})
+    if len(devices) > 1:
+        raise BurnishError(f"The model and its inputs must be on one device, but are on {' and '.join(devices)}.")
+    device = choose_device(devices[0] if devices else "cpu")
+    allowed = device != "cpu" and torch.backends.cuda.matmul.allow_tf32 and precision == "default"
+    return Settings(
+        device=device,
+        precision="tf32" if allowed else precision,
+        tf32_convolutions=torch.backends.cudnn.allow_tf32,
+        domains=dict(domains),
+    )

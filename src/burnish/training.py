@@ -1,0 +1,56 @@
+"""`burnish.optimize(..., train=True)`: the backend, tuned at once on the example."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish import backend
+from burnish.errors import BurnishError
+from burnish.problem.problem import blamed_on
+from burnish.runtime import binding, module
+from burnish.search.live import Options
+from burnish.torch_private import pytree
+
+
+def optimize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> nn.Module:
+    for name in ("output", "domains", *["precision"] * (options.precision != "default")):
+        if getattr(options, name):
+            raise BurnishError(f"train=True cannot be combined with {name}.")
+    chosen = {name: getattr(options, name) for name in backend.OPTIONS}
+    fast = model if options.inplace else copy.copy(model)
+    module.compile_in_place(fast, backend=backend.backend, options=chosen)
+    args, kwargs = pytree.tree_map_only(torch.Tensor, _spare, (args, kwargs))
+    with _leaving_no_trace(fast), torch.enable_grad(), blamed_on("A training step on the example"):
+        outputs = [tensor for tensor in binding.tensors_in(fast(*args, **kwargs)) if tensor.requires_grad]
+        leaves = [
+            tensor for tensor in (*fast.parameters(), *binding.tensors_in((args, kwargs))) if tensor.requires_grad
+        ]
+        if not outputs or not leaves:
+            raise BurnishError(
+                "train=True needs an output that depends on a parameter or input that requires gradients."
+            )
+        torch.autograd.grad(outputs, leaves, [torch.randn_like(output) for output in outputs], allow_unused=True)
+    return fast
+
+
+def _spare(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad).clone()
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Of the random state and of the buffers."""
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    places = [(owner, name, buffer) for owner in model.modules() for name, buffer in owner.named_buffers(recurse=False)]
+    try:
+        with torch.random.fork_rng({tensor.device for tensor in model.parameters() if tensor.is_cuda}):
+            yield
+    finally:
+        for buffer, values in saved:
+            buffer.detach().copy_(values)
+        for owner, name, buffer in places:
+            setattr(owner, name, buffer)

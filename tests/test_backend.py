@@ -1,0 +1,154 @@
+"""`torch.compile(backend="burnish")`, and training."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from commands import environment, write
+from kernels import DEVICE
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import burnish
+from burnish.backend import outcomes
+from burnish.runtime import module
+
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::burnish.FallbackWarning")]
+OPTIONS = {"target": "h100", "budget": 15} if DEVICE == "cpu" else {"budget": 10}
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    outcomes.clear()
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="burnish", options=OPTIONS | options)
+
+
+def generated():
+    """The kinds of the graphs that have kernels."""
+    return [own.kind for own in outcomes if own.result and own.result.candidate and own.result.candidate.modules]
+
+
+class Broken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(24, 40)
+
+    def forward(self, x):
+        y = self.linear(x).softmax(-1) * torch.tensor([1.0, -2.0], device=x.device).repeat(20)
+        torch.compiler.disable(lambda: None)()
+        return y.T
+
+
+def test_across_a_graph_break_under_autocast_with_live_weights():
+    model, x = Broken().to(DEVICE), torch.randn(9, 24, device=DEVICE)
+    fast = compiled(model)
+    with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+        for _ in range(4):
+            torch.testing.assert_close(fast(x), model(x), rtol=0.03, atol=1e-3, check_stride=True)
+            model.linear.weight.data.neg_()
+    assert generated() == ["inference"]
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(3, 12, 3), nn.BatchNorm1d(12)
+        self.head = nn.Sequential(nn.LayerNorm(12), nn.Linear(12, 16), nn.GELU(), nn.Linear(16, 5))
+
+    def forward(self, x):
+        return checkpoint(self.head, self.norm(self.conv(x)).relu().mean(-1), use_reentrant=False)
+
+
+def test_an_existing_optimizer_trains_it():
+    model, x, labels = Net().to(DEVICE), torch.randn(16, 3, 20, device=DEVICE), torch.arange(16, device=DEVICE) % 5
+    twin, state = copy.deepcopy(model), torch.get_rng_state()
+    optimizers = [torch.optim.SGD(own.parameters(), 0.1) for own in (model, twin)]
+    fast = burnish.optimize(model, x, train=True, **OPTIONS)
+    assert generated() == ["forward", "backward"] and torch.equal(state, torch.get_rng_state())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    torch.testing.assert_close(fast.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    for _ in range(5):
+        for own, optimizer in zip((fast, twin), optimizers):
+            optimizer.zero_grad()
+            F.cross_entropy(own(x), labels).backward()
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
+    assert len(outcomes) == 2
+
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        torch.autograd.grad(fast(x).square().sum(), model.conv.weight, create_graph=True)[0].sum().backward()
+
+
+def test_changing_sizes_are_counted_or_refused(monkeypatch):
+    monkeypatch.setattr("burnish.torch_private.inductor", lambda graph, examples: graph.forward)
+    x = torch.randn(5, device=DEVICE)
+    with pytest.warns(burnish.FallbackWarning, match="sizes change"):
+        assert torch.equal(torch.compile(lambda x: x * 2 + 1, backend="burnish", dynamic=True)(x), x * 2 + 1)
+    assert [own.result for own in outcomes] == [None]
+    with pytest.raises(Exception, match="Burnish cannot take a graph"):
+        torch.compile(lambda x: x * 3 + 1, backend="burnish", dynamic=True, options={"strict": True})(x)
+    with pytest.raises(Exception, match="no option 'budgte'"):
+        compiled(lambda x: x * 4, budgte=3)(x)
+
+
+def test_a_graph_that_cannot_be_read_goes_to_inductor():
+    def branching(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    x = torch.rand(5, device=DEVICE)
+    with pytest.warns(burnish.FallbackWarning, match="conditional"):
+        torch.testing.assert_close([compiled(branching)(own) for own in (x, -x)], [x.sin(), x.cos()])
+
+
+def test_pytorchs_own_containers_are_compiled_too():
+    model, graphs = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), []
+    module.compile_in_place(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    model(torch.randn(2, 4))
+    assert len(graphs) == 1 and type(pickle.loads(pickle.dumps(model))) is nn.Sequential
+
+
+def test_it_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("BURNISH_DISABLE", "1")
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(2, 4)
+    fast = burnish.optimize(model, x)
+    assert type(fast) is nn.Sequential and torch.equal(fast(x), model(x))
+    assert torch.equal(compiled(model)(x), model(x)) and not outcomes
+
+
+RANK = """
+    import sys, torch, torch.distributed as distributed
+    from burnish.backend import outcomes
+
+    rank = int(sys.argv[1])
+    distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).tanh())
+
+    model = Model(torch.nn.Linear(6, 8), torch.nn.Linear(8, 2))
+    x = torch.randn(2, 4, 6)
+    expected = torch.autograd.grad(model(x).square().sum() / 2, list(model.parameters()))
+    fast = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend="burnish")
+    fast(x[rank].clone()).square().sum().backward()
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
+    print(*(own.kind for own in outcomes if not own.result.from_store))
+    distributed.destroy_process_group()
+"""
+
+
+def test_the_ranks_of_a_job_tune_each_graph_once(tmp_path):
+    script, env = write(tmp_path / "rank.py", RANK), environment(GLOO_SOCKET_IFNAME="lo")
+    commands = ([sys.executable, script, str(rank), tmp_path / "meeting"] for rank in range(2))
+    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) for command in commands]
+    tuned = [word for rank in ranks for word in rank.communicate(timeout=300)[0].split()]
+    assert [rank.returncode for rank in ranks] == [0, 0] and sorted(tuned) == ["backward", "forward"]
