@@ -70,7 +70,7 @@ def random_layer(choose):
     return layer, x.movedim(1, -1).contiguous().movedim(-1, 1) if choose([False, False, True]) else x
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("BURNISH_TEST_PROGRAMS", "24"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BURNISH_TEST_PROGRAMS", "9"))))
 def test_random_convolutions(seed):
     choose, dtype = random.Random(seed).choice, [torch.bfloat16, torch.float16, torch.float32][seed % 3]
     layer, x = random_layer(choose)

@@ -53,7 +53,7 @@ def test_any_exportable_model_goes_through(name):
 
 
 def test_repeated_layers_are_one_region():
-    subject = Subject(nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(16, 16), nn.GELU()))), randn(8, 16))
+    subject = Subject(nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(300, 300), nn.GELU()))), randn(8, 300))
     assert len(subject.layout.regions) == 4 and len(subject.compilers) == 1
 
 

@@ -101,6 +101,7 @@ LOOPS = {
     "one row": lambda n: (Gated(), randn(n, 1, 14), randn(1, 20)),
     "library cell": lambda n: (Stepped(), randn(n, 17, 14), randn(17, 20)),
     "selective scan": lambda n: (selective, randn(2, n, 21), randn(2, n, 21), randn(2, n, 12), randn(2, n, 12)),
+    "a short state": lambda n: (selective, randn(2, n, 21), randn(2, n, 21), randn(2, n, 4), randn(2, n, 4)),
     "backwards": lambda n: (advantages, randn(n, 5, 31), randn(n, 5, 31), randn(n, 5, 1)),
     "two states, no stack": lambda n: (spiking, randn(3, 50, n), randn(3, 50)),
     "a last step that is partly dead": lambda n: (unread_last_state, randn(n, 3, 50)),

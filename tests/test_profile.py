@@ -19,9 +19,9 @@ from burnish.search import profiling
 H100 = TARGETS["h100"]
 STACK = Task(
     "x",
-    "for layer in self.layers:\n    x = layer(x).relu()\nreturn self.head(x).sort().values",
-    "torch.randn(64, 32)",
-    "self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))\nself.head = nn.Linear(32, 8)",
+    "for layer in self.layers:\n    x = layer(x).relu()\nreturn self.head(x).repeat(1, 500).sort().values",
+    "torch.randn(8, 320)",
+    "self.layers = nn.ModuleList(nn.Linear(320, 320) for _ in range(3))\nself.head = nn.Linear(320, 8)",
 )
 
 

@@ -140,6 +140,16 @@ def test_a_wide_gate_ends_in_its_products_epilogue(tokens, dtype):
     subject.assert_right(subject.tuned(lambda _, menu: replace(menu.chosen, splits=2, persistent=0, sweep=1)))
 
 
+@pytest.mark.parametrize("components", [2, 3])
+def test_an_all_pairs_sum_weighs_each_pair_once(components):
+    def field(probes, charges, strength):
+        offset = probes[:, None] - charges
+        return (offset * (strength * (offset.square().sum(-1) + 0.1).rsqrt())[..., None]).sum(1).T
+
+    subject = Subject(field, randn(259, components), randn(301, components), randn(301))
+    assert subject.assert_right(trials=SPECIAL).modules["region_0"].count("tl.rsqrt(") == 1
+
+
 def test_a_kernel_matrix_is_never_formed():
     subject = Subject(
         lambda x, y, w: (-torch.cdist(x, y).square() / 40).exp() @ w, randn(70, 20), randn(150, 20), randn(150, 12)

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from burnish.compiler import gates, grouping, inlining, layers, storage
+from burnish.compiler import components, gates, grouping, inlining, layers, storage
 from burnish.compiler.emit.module import HostStep, print_module
 from burnish.compiler.emit.printer import reserved_names
 from burnish.compiler.ir.expr import Program
@@ -144,7 +144,7 @@ class RegionCompiler:
             outputs = frozenset(lowering.tensors[name] for name in step.outputs)
             weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
             program = Program(tuple(lowering.stages), outputs, weights)
-            program = grouping.by_expert(inlining.simplify(program, names), names)
+            program = grouping.by_expert(components.side_by_side(inlining.simplify(program, names), names), names)
             program = storage.fitted((gates.apart if form.streams else gates.interleaved)(program, names))
             steps.append((form.recomputes and storage.recomputed(program, names)) or program)
         return self._lowered.setdefault(form, (list(layout.prepared), steps, names))

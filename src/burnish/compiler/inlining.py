@@ -38,7 +38,8 @@ _MOVES = ("where", "and", "ge", "lt", *_FREE)
 _COSTLY = ("exp", "log", "log1p", "expm1", "sin", "cos", "tan", "pow", "tanh", "erf", "atan2", "mish", "softplus")
 
 
-def simplify(program: Program, names: Names) -> Program:
+def simplify(program: Program, names: Names, unrolls: bool = True) -> Program:
+    """Without `unrolls`, even short reductions stay as they are."""
     written = {stage.target for stage in program.stages if stage.at}
     frozen, readers = set(program.frozen), collections.defaultdict(list)
     for stage in live(program.stages, program.outputs):
@@ -68,7 +69,8 @@ def simplify(program: Program, names: Names) -> Program:
         return moves and use.target not in program.outputs and not use.at and reread(use.target)
 
     for original in live(program.stages, program.outputs):
-        stage = unrolled(original.with_loads(substitute), products)
+        stage = original.with_loads(substitute)
+        stage = unrolled(stage, products) if unrolls else stage
         stage, recomputed = _recompute_gathered(stage, kept, products, names)
         stages += recomputed
         target, uses = stage.target, readers[stage.target]

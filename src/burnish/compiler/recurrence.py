@@ -101,7 +101,7 @@ def rolled(steps: Steps, lowering: Lowering, frozen: set[str], also: list[Tensor
     wanted = [tensor for state in steps.states for tensor in (state.after, state.initial)]
     outputs = frozenset([*wanted, *(tensor for tensor, _ in (*steps.stacks, *steps.finals)), *also])
     weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
-    program = inlining.simplify(Program(tuple(lowering.stages), outputs, weights), names)
+    program = inlining.simplify(Program(tuple(lowering.stages), outputs, weights), names, unrolls=False)
     lowering.stages.clear()
     stages = [part for stage in program.stages for part in _by_piece(stage, states, names)]
 
@@ -110,7 +110,7 @@ def rolled(steps: Steps, lowering: Lowering, frozen: set[str], also: list[Tensor
         if any(load.tensor in inside or load.tensor in states for load in stage.loads):
             inside[stage.target] = stage
     shape = max((state.shape[1:] for state in (state.before for state in steps.states)), key=math.prod)
-    before = {stage.target: stage for stage in stages if stage.target not in inside}
+    before = {stage.target: inlining.unrolled(stage) for stage in stages if stage.target not in inside}
     for column in (*reversed(range(len(shape))), None)[:: 1 if any(s.reduction for s in inside.values()) else -1]:
         try:
             recurrence = _Fitting(shape, column, steps.count, inside).recurrence(steps, before, names)

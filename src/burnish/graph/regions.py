@@ -155,7 +155,9 @@ def _thin(graph: Graph, frozen: set[str]) -> set[int]:
     for node in graph.nodes:
         if node.op in CONTRACTIONS and not node.op.startswith("conv") and (terms := flops_of(graph, node) // 2):
             sizes = [graph.metas[name].numel for name in (*node.outputs, *node.reads) if name not in frozen]
-            found.update([id(node)] * (terms <= MAX_THIN * max(sizes) and node.op != "scaled_dot_product_attention"))
+            found.update(
+                [id(node)] * (terms <= MAX_THIN * max(sizes, default=0) and node.op != "scaled_dot_product_attention")
+            )
     return found
 
 

@@ -105,6 +105,8 @@ def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
         if len(_accesses(group)) > 16:  # many taps for each element leave registers for few elements
             sizes = ((512, 4), (1024, 4), (256, 4), (512, 2))
             found = [RowsSchedule(1, size, warps, math.ceil(longest.extent / size)) for size, warps in sizes] + found
+    elif min(rows, longest.extent) >= 256 and not any({group.row, longest} <= x.axes for x in _accesses(group)):
+        found = _all_pairs(rows, longest.extent, card)
     elif by_row > by_column:
         found = _across_memory(rows, longest.extent, card)
     else:
@@ -181,6 +183,15 @@ def _along_memory(rows: int, extent: int, card: Card, can_exchange: bool) -> lis
     if width > 16384 or (few and width > 8192):
         return swapping + (shared + looped if rows < 2 * card.processors else looped + shared) + whole[:2]
     return whole + looped[: 1 if 4 * extent > 3 * width else 3] + swapping[:2] + shared[:1]
+
+
+def _all_pairs(rows: int, extent: int, card: Card) -> list[RowsSchedule]:
+    """Each value belongs to a row or to a column. A thread takes its column through many rows, so it seldom loads."""
+    shapes = ((8, 128, 4), (16, 128, 4), (8, 256, 4), (16, 256, 8), (4, 256, 4))
+    return [
+        RowsSchedule(block, size, warps, max(min(4 * card.processors * block // rows, extent // 1024), 1), lanes=True)
+        for block, size, warps in shapes
+    ]
 
 
 def _across_memory(rows: int, extent: int, card: Card) -> list[RowsSchedule]:
