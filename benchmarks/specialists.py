@@ -101,7 +101,7 @@ def main(name):
     torch.set_grad_enabled(False)
     with torch.device("cuda"):
         model, inputs = problem["Model"]().eval(), problem["get_inputs"]()
-    ours = functools.partial(burnish.optimize(model, *inputs), *inputs)
+    ours = functools.partial(burnish.optimize(model, *inputs, strict=True), *inputs)
     for label, make in SPECIALISTS[name].items():
         row = {"problem": name, "specialist": label, "card": torch.cuda.get_device_name()}
         try:

@@ -14,6 +14,7 @@ from kernels import DEVICE
 from torch import nn
 
 import burnish
+from burnish.runtime import binding
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::burnish.FallbackWarning")]
 UNTIMED = {"target": "h100"} if DEVICE == "cpu" else {}
@@ -149,6 +150,37 @@ def test_a_function_follows_the_tensors_that_it_captures():
     weight.neg_()
     torch.testing.assert_close(fast(given), function(x))
     assert torch.equal(given, x)
+
+
+class Ring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(3, 8))
+        self.register_buffer("filled", torch.zeros(1, dtype=torch.int64))
+
+    def forward(self, x):
+        self.cache.index_copy_(0, self.filled, x.tanh())
+        self.filled += 1
+        return self.cache.sum(0)
+
+
+def test_timing_does_not_fill_a_cache_past_its_end(monkeypatch):
+    monkeypatch.setenv("CXX", NO_CPP["CXX"])
+    fast = burnish.optimize(Ring().to(DEVICE), torch.randn(1, 8, device=DEVICE), budget=5)
+    assert burnish.result_of(fast).timings and fast.filled == 0
+
+
+def test_a_global_that_shares_its_name_with_an_attribute_is_no_part_of_the_model():
+    exec("def function(x):\n    return x.to(x.dtype) * scale", scope := {"dtype": torch.half, "scale": 2})
+    assert [key for key in binding.fingerprint(binding.as_module(scope["function"])) if " in " in key] == [
+        "forward in model",
+        "scale in model",
+    ]
+
+
+def test_backward_through_an_inference_result_raises(pair):
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        assert_agree(*pair).sum().backward()
 
 
 def test_from_an_unguarded_script_with_a_model_that_cannot_be_exported(tmp_path):

@@ -10,7 +10,7 @@ from kernels import DEVICE, Subject
 from torch import nn
 
 from burnish.compiler.compile import Choice, Form
-from burnish.runtime import module
+from burnish.runtime import guards, module
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::burnish.FallbackWarning")]
 
@@ -59,7 +59,7 @@ def replayed():
         "tf32": False,
     }
     with torch.no_grad():
-        yield model, module.finish(model, "plan", module.Kernels(plan.load(), interface), inplace=False)
+        yield model, module.finish(model, "plan", guards.Kernels(plan.load(), interface), inplace=False)
 
 
 def recordings(fast):

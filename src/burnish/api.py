@@ -28,7 +28,8 @@ from burnish.problem.problem import Domain, Instance, Precision, blamed_on
 from burnish.problem.submission import Constraints, Submission, read_submission, validated
 from burnish.report.tables import markdown
 from burnish.runtime import binding, module
-from burnish.runtime.module import FallbackError, FallbackWarning, fallbacks, warmup
+from burnish.runtime.guards import FallbackError, FallbackWarning
+from burnish.runtime.module import fallbacks, warmup
 from burnish.search import budget
 from burnish.search.checking import Checker, Rules
 from burnish.search.live import Options, kernels_of, search, settings_for

@@ -21,12 +21,12 @@ from burnish.graph import source
 from burnish.graph.capture import NotCapturable, read_calls
 from burnish.problem.candidate import digest
 from burnish.problem.problem import Instance
-from burnish.runtime import binding, module
+from burnish.runtime import binding, guards, module
+from burnish.runtime.replay import Run
 from burnish.search.live import Options, kernels_of, search, settings_for
 from burnish.search.result import Result
 
 OPTIONS = ("budget", "strict", "target", "progress")
-Run = Callable[[list[torch.Tensor]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def backend(
 def _fall_back(kind: str, reason: str, options: Options) -> None:
     outcomes.append(Outcome(kind, fallback=reason))
     if options.strict:
-        raise module.FallbackError(f"Burnish cannot take a graph: {reason}.")
-    warnings.warn(f"A graph goes to Inductor: {reason}.", module.FallbackWarning, stacklevel=2)
+        raise guards.FallbackError(f"Burnish cannot take a graph: {reason}.")
+    warnings.warn(f"A graph goes to Inductor: {reason}.", guards.FallbackWarning, stacklevel=2)
 
 
 class _Tuned:

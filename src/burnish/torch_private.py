@@ -148,6 +148,11 @@ def avoid_shared_headers() -> None:
     config.cpp_cache_precompile_headers = False
 
 
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch."""
+    torch._foreach_copy_(targets, sources)
+
+
 def spin(cycles: int) -> None:
     """Keep the current stream busy for that many cycles of the GPU's clock."""
     torch.cuda._sleep(cycles)

@@ -17,7 +17,7 @@ from burnish.judge.verdict import Verdict
 from burnish.problem.problem import Domain
 from burnish.problem.tensors import Meta
 from burnish.runtime import binding
-from burnish.torch_private import is_out_of_memory
+from burnish.torch_private import copy_each, is_out_of_memory
 
 Call = Callable[[list[torch.Tensor]], Sequence[Any]]
 Runner = Callable[[Mapping[str, torch.Tensor]], Call]
@@ -27,6 +27,7 @@ POOLED_DRAWS = 16
 """The most that are drawn when one cannot decide."""
 MAX_KEPT_BYTES = 2**27
 """A draw up to this size is kept for the next candidate."""
+MAX_COUNTERS = 4096
 
 
 class Wrong(Exception):
@@ -102,10 +103,24 @@ class Case:
         )
 
     def timed_call(self, runner: Runner) -> Callable[[], Any]:
-        """A call on the example values, with its own copy of whatever it writes to."""
-        call = runner(self._with_own_state(self.tensors))
+        """A call on the example values, with its own copy of whatever it writes to.
+
+        Counters are set back each time, or a place in a cache would soon lie beyond its end.
+        """
+        tensors = self._with_own_state(self.tensors)
+        call = runner(tensors)
         inputs = [draws.duplicate(t) if name in self.written else t for name, t in zip(self.input_names, self.inputs)]
-        return lambda: call(inputs)
+        pairs = [*zip(inputs, self.inputs), *((tensors[key], self.tensors[key]) for key in self.state)]
+        counters = [(own, first) for own, first in pairs if own is not first and _may_count(own) and self.graph]
+        if not counters:
+            return lambda: call(inputs)
+        own, first = map(list, zip(*counters))
+
+        def from_the_start() -> Any:
+            copy_each(own, first)
+            return call(inputs)
+
+        return from_the_start
 
     def _try(self, runner: Runner, trial: Trial, reordered: bool) -> tuple[list[Comparison], str]:
         """Draw until the trial is decided. Raises `Wrong` if it is decided against the candidate."""
@@ -297,6 +312,10 @@ class Case:
         noise = torch.maximum((rounded_ours - ours).abs(), (rounded_top - top).abs()).nan_to_num(0.0, 0.0)
         allowed = 2 * accuracy.PER_ROW * torch.maximum(noise, noise.median()) + accuracy.ROUNDINGS * top.abs()
         return bool(((ours == top) | ((ours - top).abs() <= allowed) | (ours.isnan() & top.isnan())).all())
+
+
+def _may_count(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= MAX_COUNTERS
 
 
 def labelled(outputs: Sequence[Any], written: Mapping[str, torch.Tensor]) -> dict[str, Any]:

@@ -27,7 +27,8 @@ from burnish.problem import fp8
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Instance, Problem, blamed_on, files_read
 from burnish.runtime import binding
-from burnish.runtime.module import Kernels, interface_of
+from burnish.runtime.guards import Kernels
+from burnish.runtime.module import interface_of
 
 Contender = Candidate | str
 """A candidate, or the name of a baseline."""
@@ -47,7 +48,7 @@ class Survey:
 
     graph: Graph | None
     obstacle: str  # why there is no graph
-    interface: dict[str, Any]  # see `runtime.module.Kernels`
+    interface: dict[str, Any]  # see `runtime.guards.Kernels`
     constants: dict[str, torch.Tensor]
     tf32: tuple[bool, bool]  # whether fp32 matrix products, and fp32 convolutions, may use TF32
     files: tuple[str, ...]

@@ -12,7 +12,8 @@ from burnish.judge.case import Call, Runner
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Instance
 from burnish.runtime import binding
-from burnish.runtime.module import Kernels, accelerate
+from burnish.runtime.guards import Kernels
+from burnish.runtime.module import accelerate
 from burnish.torch_private import pytree
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import dis
 import functools
 import hashlib
 import inspect
@@ -188,19 +189,23 @@ def _outside(module: nn.Module) -> dict[str, Any]:
             with contextlib.suppress(ValueError):  # a cell that is still empty
                 for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
                     visit(variable, cell.cell_contents, None)
-            for used in _names_used(function.__code__):
-                for scope in (function.__globals__, vars(owner)):
-                    if used in scope:
-                        visit(used, scope[used], function.__globals__)
+            for used, is_global in _names_used(function.__code__):
+                if used in (scope := function.__globals__ if is_global else vars(owner)):
+                    visit(used, scope[used], function.__globals__)
 
     if isinstance(module, Function) or not owner.forward.__module__.startswith("torch."):
         visit("forward", _entry(module), None)
     return found
 
 
-def _names_used(code: types.CodeType) -> list[str]:
+@functools.cache
+def _names_used(code: types.CodeType) -> list[tuple[str, bool]]:
+    """Each with whether it names a global, and not an attribute."""
+    own = [
+        (step.argval, step.opname == "LOAD_GLOBAL") for step in dis.get_instructions(code) if step.opcode in dis.hasname
+    ]
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [*code.co_names, *(name for nested in inner for name in _names_used(nested))]
+    return [*dict.fromkeys(own), *(name for nested in inner for name in _names_used(nested))]
 
 
 def modules_in(model: nn.Module) -> list[tuple[str, nn.Module, dict[str, Any]]]:

@@ -16,7 +16,7 @@ from burnish.errors import BurnishError
 from burnish.problem.live import LiveProblem
 from burnish.problem.problem import Domain, Instance, Precision, Settings
 from burnish.runtime import binding
-from burnish.runtime.module import Kernels
+from burnish.runtime.guards import Kernels
 from burnish.search import budget
 from burnish.search.optimize import reuse_or_optimize, stored
 from burnish.search.result import Result

@@ -44,7 +44,7 @@ class Result(BaseModel):
     winner: Literal["plan", "torch.compile", "eager"]
     candidate: Candidate | None = None  # the best plan, even where it lost
     verdict: Verdict | None = None  # on that plan
-    interface: dict[str, Any]  # see `runtime.module.Kernels`
+    interface: dict[str, Any]  # see `runtime.guards.Kernels`
     constants: str | None = None  # see `pack_constants`
     timings: dict[str, Timing] = {}  # of the baselines and of `OURS`, in one race
     failures: dict[str, str] = {}  # baselines that could not be had

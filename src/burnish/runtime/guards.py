@@ -1,0 +1,239 @@
+"""A verified plan, its packed weights, and the checks that decide whether a call may use them."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import operator
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from . import binding, interpreter
+from .replay import Replayer, Run
+
+
+class FallbackWarning(UserWarning):
+    """A call went to the original model, because it lies outside what was verified."""
+
+
+class FallbackError(RuntimeError):
+    """The same, with `strict=True`."""
+
+
+@dataclass
+class Kernels:
+    """A verified plan, and the conditions under which it was verified."""
+
+    plan: Any  # a module with prepare(weights) and run(packed, state, inputs)
+    interface: Mapping[str, Any]
+    constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Kernels":
+        return self
+
+    def runs_on(self, device: torch.device) -> bool:
+        if self.interface["device"] == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+            interpreter.repair()
+            return True
+        if device.type != self.interface["device"]:
+            return False
+        return device.type != "cuda" or list(torch.cuda.get_device_capability(device)) == self.interface["capability"]
+
+
+class Accelerator:
+    """One module's packed weights, and the checks that decide whether a call may use them."""
+
+    def __init__(self, model: nn.Module, kernels: Kernels, strict: bool) -> None:
+        self.kernels, self.strict = kernels, strict
+        self.lock = threading.RLock()  # held while a call is admitted, and not while it runs
+        self.names = binding.positional_names(model)
+        self.fallbacks, self.reason = 0, ""
+        saved = kernels.interface["outputs"]
+        self.output_spec = pytree.treespec_loads(saved) if saved else None
+        self.forget()
+
+    def forget(self) -> None:
+        self.watched: list[Any] = []
+        self.seen: list[Any] | None = None
+        self.tensors: list[torch.Tensor] = []
+        self.versioned: list[torch.Tensor] = []
+        self.stamps: list[int] = []
+        self.mismatch: str | None = None
+        self.packed: dict[torch.device, Any] = {}
+        self.replayers: dict[torch.device, Replayer] = {}
+        self.admitted: dict[Any, torch.device] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
+        twin = copy.copy(self)
+        twin.lock = threading.RLock()
+        twin.forget()
+        return twin
+
+    def refresh(self, model: nn.Module) -> None:
+        """Notice a changed attribute, hook or weight. Cheap when nothing has changed."""
+        members = self._members()
+        unchanged = self.seen is not None and len(members) == len(self.seen)
+        if unchanged and all(map(operator.is_, members, self.seen or ())) and self._stamps() == self.stamps:
+            return
+        self.forget()
+        interface = self.kernels.interface
+        self.mismatch = binding.difference(interface["model"], binding.fingerprint(model))
+        for _, module, _ in binding.modules_in(model):
+            held = [
+                value
+                for name, value in vars(module).items()
+                if isinstance(value, (dict, list)) and name not in binding.INERT
+            ]
+            self.watched += [vars(module).values(), *map(_contents, held)]
+        helpers = binding.helpers_in(model) if interface["settings"] else {}
+        for path, settings in interface["settings"].items():
+            now = {name: getattr(helpers.get(path), name, None) for name in settings}
+            expected = {f"{path}.{name}": text for name, text in settings.items()}
+            found = {f"{path}.{name}": repr(value) for name, value in now.items()}
+            self.mismatch = self.mismatch or binding.difference(expected, found)
+            held = [value for value in now.values() if isinstance(value, (dict, list))]
+            self.watched += [getattr(helpers.get(path), "__dict__", {}).values(), *map(_contents, held)]
+        self.seen = self._members()
+        if self.mismatch is None:
+            tensors = binding.named_tensors(model)
+            self.weights = {path: tensors[path].detach() for path in interface["weights"] if path in tensors}
+            self.state = {path: tensors[path] for path in interface["state"]}
+            self.tensors = [tensors[path] for path in self.weights]
+            self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
+            self.stamps = self._stamps()
+
+    def _members(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self.watched))
+
+    def _stamps(self) -> list[int]:
+        return [*map(torch.Tensor.data_ptr, self.tensors), *map(operator.attrgetter("_version"), self.versioned)]
+
+    def admit(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[torch.Tensor], torch.device, str | None]:
+        """A call's input tensors and their device; and why it must go to the original, if it must."""
+        key = None
+        if not kwargs and not self.kernels.interface["written"] and all(type(arg) is torch.Tensor for arg in args):
+            modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
+            key = modes, *[(arg.shape, arg.dtype, arg.device, arg.layout, arg.requires_grad) for arg in args]
+            if key in self.admitted:  # the usual call, which costs microseconds this way
+                return list(args), self.admitted[key], None
+        arguments = binding.by_name(self.names, args, kwargs)
+        inputs = binding.tensors_in([arguments.get(name) for name in self.kernels.interface["inputs"]])
+        device, reason = self._device(inputs), self._objection(arguments, inputs)
+        if key and not reason and all(map(operator.is_, inputs, args)):
+            self.admitted[key] = device
+        return inputs, device, reason
+
+    def _objection(self, arguments: dict[str, Any], inputs: list[torch.Tensor]) -> str | None:
+        interface = self.kernels.interface
+        if self.mismatch:
+            return self.mismatch
+        found = {name: binding.signature(value) for name, value in arguments.items()}
+        if found != interface["inputs"]:
+            return f"the inputs are {found}, but {interface['inputs']} were verified"
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            return "an input requires gradients, and only inference was verified"
+        device = self._device(inputs)
+        if not self.kernels.runs_on(device):
+            return self._misplaced(device)
+        placed = itertools.chain(inputs, self.tensors[:1])
+        if any(tensor.device != device and tensor.dim() > 0 for tensor in placed):
+            return "the tensors are on several devices"
+        if torch.is_autocast_enabled(device.type):
+            return "autocast is on"
+        for place in interface["written"]:
+            storage = inputs[place].untyped_storage().data_ptr()
+            if sum(tensor.untyped_storage().data_ptr() == storage for tensor in inputs) > 1:
+                return "an input that the model writes to shares its memory with another"
+        return None
+
+    def _misplaced(self, device: torch.device) -> str:
+        return f"the tensors are on {device}, but the kernels were made for {self.kernels.interface['card']}"
+
+    def _device(self, inputs: list[torch.Tensor]) -> torch.device:
+        tensors = [tensor for tensor in (*inputs, *self.tensors[:1]) if tensor.dim() > 0] or inputs
+        return tensors[0].device if tensors else torch.device(self.kernels.interface["device"])
+
+    @contextlib.contextmanager
+    def _modes(self, device: torch.device) -> Iterator[None]:
+        with contextlib.ExitStack() as modes:  # each is entered only if it changes something
+            if torch.is_grad_enabled():
+                modes.enter_context(torch.no_grad())
+            if device.type == "cuda" and device.index != torch.cuda.current_device():
+                modes.enter_context(torch.cuda.device(device))
+            if self.kernels.interface["tf32"] and not torch.backends.cuda.matmul.allow_tf32:
+                modes.enter_context(_tf32_products())
+            yield
+
+    def _packed(self, device: torch.device) -> Any:
+        if device in self.packed:
+            return self.packed[device]
+        constants = {key: value.to(device) for key, value in self.kernels.constants.items()}
+        with self._modes(device):
+            packed = self.kernels.plan.prepare(self.weights | constants)
+        if device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():  # they have values only once that graph is replayed
+                return packed
+            torch.cuda.current_stream(device).synchronize()  # other streams may read them at once
+        return self.packed.setdefault(device, packed)
+
+    def prepared(self, device: torch.device) -> Run:
+        """The plan on these weights."""
+        if device in self.replayers:
+            return self.replayers[device]
+        plan, written = self.kernels.plan, self.kernels.interface["written"]
+        run = functools.partial(plan.run, self._packed(device), self.state)
+        if getattr(plan, "REPLAY", False) and device.type == "cuda" and device in self.packed:
+            return self.replayers.setdefault(device, Replayer(run, written, list(self.state.values())))
+        return run
+
+    def call(self, run: Run, inputs: list[torch.Tensor], device: torch.device) -> Any:
+        with self._modes(device):
+            outputs = run(inputs)
+        assert self.output_spec is not None
+        return outputs[0] if self.output_spec.is_leaf() else pytree.tree_unflatten(outputs, self.output_spec)
+
+    def warm_up(self, model: nn.Module) -> None:
+        """Run the kernels once on zeros, with copies of whatever they write to."""
+        with self.lock:
+            self.refresh(model)
+            if self.mismatch:
+                return self.fall_back(self.mismatch)
+            device = self._device([])
+            device = torch.device(device.type, torch.cuda.current_device()) if str(device) == "cuda" else device
+            if not self.kernels.runs_on(device):
+                return self.fall_back(self._misplaced(device))
+            inputs = list(binding.zeros_for(list(self.kernels.interface["inputs"].values()), device))
+            state = {path: tensor.clone() for path, tensor in self.state.items()}
+            with self._modes(device), torch.random.fork_rng([device] * (device.type == "cuda")):
+                self.kernels.plan.run(self._packed(device), state, inputs)
+
+    def fall_back(self, reason: str) -> None:
+        self.fallbacks, self.reason = self.fallbacks + 1, reason
+        if self.strict:
+            raise FallbackError(f"The kernels cannot take this call: {reason}.")
+        if self.fallbacks == 1:
+            warnings.warn(f"Running the original model: {reason}.", FallbackWarning, stacklevel=5)
+
+
+def _contents(held: dict[Any, Any] | list[Any]) -> Iterable[Any]:
+    """A live view of them."""
+    return held.values() if isinstance(held, dict) else held
+
+
+@contextlib.contextmanager
+def _tf32_products() -> Iterator[None]:
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
