@@ -31,11 +31,13 @@ def test_shards_merge_and_resume(tmp_path):
     assert "Failed: deeper/b[red]" in burnish("bench", "--results", files[0], "--results", files[1]).stdout
 
 
-def test_the_published_results_still_open():
-    records = read_records([ROOT / "benchmarks/kernelbench-matmul-h100.jsonl"])
-    page = (ROOT / "docs/benchmarks.md").read_text()
-    assert len(records) == 24
-    assert all(f"geomean {summary.geomean:.2f}x" in page for summary in summarise(records.values()))
+@pytest.mark.parametrize(
+    ("name", "count"), [("operators-h200", 24), ("kernelbench-level2-h200", 25), ("kernelbench-matmul-bf16-h100", 12)]
+)
+def test_the_published_results_still_open(name, count):
+    records = read_records([ROOT / f"benchmarks/{name}.jsonl"])
+    (summary,) = summarise(records.values())
+    assert len(records) == count and f"{summary.geomean:.2f}x" in (ROOT / "docs/benchmarks.md").read_text()
 
 
 def test_a_file_that_holds_something_else_is_not_written_to(tmp_path):

@@ -209,7 +209,8 @@ class Accelerator:
             if self.mismatch:
                 return self.fall_back(self.mismatch)
             device = self._device([])
-            device = torch.device(device.type, torch.cuda.current_device()) if str(device) == "cuda" else device
+            if not self.tensors:  # with no weights to say where it runs
+                device = torch.empty(0, device=device if torch.cuda.is_available() else "cpu").device
             if not self.kernels.runs_on(device):
                 return self.fall_back(self._misplaced(device))
             inputs = list(binding.zeros_for(list(self.kernels.interface["inputs"].values()), device))

@@ -84,6 +84,7 @@ def optimize(
                 _refuse_if_too_large(survey.graph, budget)
             planner = Planner(workshop, judge, survey, survey.graph, start + budget, progress)
             planner.search()
+            planner = planner.with_split_norms()
             progress("checking the whole model")
             result.candidate, result.verdict = _verified_plan(planner, math.inf if workshop.timed else budget)
             result.regions, result.left_to_pytorch = list(planner.reports.values())[::-1], planner.left_to_pytorch

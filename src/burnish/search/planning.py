@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -58,6 +58,30 @@ class Planner:
                 "No kernels were generated: that needs Triton, and NVIDIA compute capability 8.0 or more."
             )
         self._rewrite()
+        self._choose_kernels()
+
+    def with_split_norms(self) -> "Planner":
+        """This plan, or one with its norms split, if that is faster. Only tuned kernels can show whether it is, so it
+        is searched for in the time that is left. Regions that it leaves alone have their verdicts in the store."""
+        if not (self.chosen and self.workshop.timed) or self.exhausted or time.monotonic() > self.deadline:
+            return self
+        try:
+            if (graph := rewrites.apply(self.graph, rewrites.split_norm)) is None:
+                return self
+            used = (*self.used, rewrites.split_norm.__name__)
+            rival = replace(
+                self, graph=self.judge.observe(graph), used=used, chosen={}, reports={}, notes=[*self.notes]
+            )
+            rival._choose_kernels()
+            return rival if self._is_beaten_by(rival.plan()) else self
+        except WorkerFailure:
+            return self
+
+    def _is_beaten_by(self, plan: Candidate) -> bool:
+        ours, theirs = self.judge.race(None, [self.plan(), plan], 0.1)
+        return theirs.seconds < 0.99 * ours.seconds and self.verdict(plan).accepted
+
+    def _choose_kernels(self) -> None:
         self.layout = regions_of(self.graph) if self.workshop.generates else cut(self.graph, lambda node: False)
         repeats = collections.Counter(region.graph.digest for region in self.layout.regions)
         regions = {region.graph.digest: region for region in reversed(self.layout.regions) if region.reads}
@@ -216,10 +240,8 @@ class Planner:
         changed = {key: proposers[key][1].overlapping(candidate) for key, candidate in self.chosen.items()}
         building = [builders.submit(candidate, proposers[key][0].graph) for key, candidate in changed.items()]
         changed = {key: new for (key, new), built in zip(changed.items(), building) if not screened(built.result())}
-        plan = self._plan(self.chosen | changed)
         with contextlib.suppress(WorkerFailure):
-            before, after = self.judge.race(None, [self.plan(), plan], 0.1)
-            if after.seconds < 0.99 * before.seconds and self.verdict(plan).accepted:
+            if self._is_beaten_by(self._plan(self.chosen | changed)):
                 self.chosen |= changed
 
     def _noting(self, report: RegionResult) -> Callable[[Trial], None]:

@@ -11,13 +11,14 @@ from burnish.graph.rewrites.editor import Rewrite
 from burnish.graph.rewrites.maxima import merge_max_pools
 from burnish.graph.rewrites.norms import factor_low_rank_norm
 from burnish.graph.rewrites.resampling import pool_into_convolution, upsample_into_convolution
+from burnish.graph.rewrites.row_scales import split_norm
 from burnish.graph.rewrites.scatters import sort_scatter
 from burnish.graph.rewrites.siblings import merge_siblings
 from burnish.graph.rewrites.slices import slice_before_product
 from burnish.graph.rewrites.sums import sum_before_product
 from burnish.graph.rewrites.weights import channels_last, fold_batch_norm, fold_input_scales, fold_scales
 
-__all__ = ["REWRITES", "apply", "channels_last", "sort_scatter"]
+__all__ = ["REWRITES", "apply", "channels_last", "sort_scatter", "split_norm"]
 
 REWRITES: dict[str, Rewrite] = {
     rule.__name__: rule

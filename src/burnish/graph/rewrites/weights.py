@@ -10,6 +10,7 @@ from burnish.graph.rewrites.layers import (
     ARITHMETIC,
     BATCH_NORM,
     Affine,
+    Layer,
     affine_of,
     folded,
     layer_of,
@@ -39,13 +40,17 @@ def fold_input_scales(editor: Editor, node: Node) -> Ref | None:
     layer = layer_of(editor, node)
     if layer is None or layer.rank or not editor.is_frozen(layer.weight, layer.bias) or editor.is_frozen(layer.x):
         return None
-    start = layer
+    bare = without_input_scales(editor, layer)
+    return bare.write(editor) if bare is not layer else None
+
+
+def without_input_scales(editor: Editor, layer: Layer) -> Layer:
     while step := _input_step(editor, editor.private(layer.x)):
         weight, bias = editor.wide(layer.weight), editor.wide(layer.bias)
         if step.shift:  # not as a product, which may take TF32
             bias = plus(editor, bias, editor.add("sum.dim_IntList", times(editor, weight, step.shift), [1]))
         layer = replace(layer, x=step.x, weight=times(editor, weight, step.scale), bias=bias)
-    return layer.write(editor) if layer is not start else None
+    return layer
 
 
 def _input_step(editor: Editor, node: Node | None) -> Affine | None:
