@@ -4,6 +4,9 @@ import importlib.util
 import os
 
 import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests already run on every core
+
 import torch
 
 GPU = torch.cuda.is_available()

@@ -2,13 +2,14 @@
 
 import copy
 import pickle
+import runpy
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from commands import environment, write
+from commands import DENSE, burnish_json, environment, write
 from kernels import DEVICE
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -50,7 +51,7 @@ class Broken(nn.Module):
 def test_across_a_graph_break_under_autocast_with_live_weights():
     model, x = Broken().to(DEVICE), torch.randn(9, 24, device=DEVICE)
     fast = compiled(model)
-    with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+    with torch.inference_mode(), torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
         for _ in range(4):
             torch.testing.assert_close(fast(x), model(x), rtol=0.03, atol=1e-3, check_stride=True)
             model.linear.weight.data.neg_()
@@ -81,10 +82,12 @@ def test_an_existing_optimizer_trains_it():
             F.cross_entropy(own(x), labels).backward()
             optimizer.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
-    assert len(outcomes) == 2
+    assert len(outcomes) == 2 and type(model) is Net
 
     with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
         torch.autograd.grad(fast(x).square().sum(), model.conv.weight, create_graph=True)[0].sum().backward()
+    model.eval()
+    assert not fast.training
 
 
 def test_changing_sizes_are_counted_or_refused(monkeypatch):
@@ -152,3 +155,16 @@ def test_the_ranks_of_a_job_tune_each_graph_once(tmp_path):
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) for command in commands]
     tuned = [word for rank in ranks for word in rank.communicate(timeout=300)[0].split()]
     assert [rank.returncode for rank in ranks] == [0, 0] and sorted(tuned) == ["backward", "forward"]
+
+
+def test_the_command_line_tunes_for_training_ahead_of_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # as in the command's own process
+    problem = write(tmp_path / "dense.py", DENSE)
+    options = [text for name, value in OPTIONS.items() for text in (f"--{name}", value)]
+    assert [own["kind"] for own in burnish_json("optimize", problem, "--train", *options)["graphs"]] == [
+        "forward",
+        "backward",
+    ]
+    scope = runpy.run_path(problem)
+    compiled(scope["Model"](24).to(DEVICE))(scope["get_inputs"]()[0].to(DEVICE)).square().sum().backward()
+    assert [own.result.from_store for own in outcomes] == [True, True]

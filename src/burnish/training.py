@@ -1,7 +1,6 @@
 """`burnish.optimize(..., train=True)`: the backend, tuned at once on the example."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,9 +18,10 @@ from burnish.torch_private import pytree
 def optimize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> nn.Module:
     for name in ("output", "domains", *["precision"] * (options.precision != "default")):
         if getattr(options, name):
-            raise BurnishError(f"train=True cannot be combined with {name}.")
+            raise BurnishError(f"Training cannot be combined with the option {name}.")
     chosen = {name: getattr(options, name) for name in backend.OPTIONS}
-    fast = model if options.inplace else copy.copy(model)
+    fast = model if options.inplace else object.__new__(type(model))
+    object.__setattr__(fast, "__dict__", vars(model))  # so the two share their mode and attributes as well
     module.compile_in_place(fast, backend=backend.backend, options=chosen)
     args, kwargs = pytree.tree_map_only(torch.Tensor, _spare, (args, kwargs))
     with _leaving_no_trace(fast), torch.enable_grad(), blamed_on("A training step on the example"):
@@ -30,9 +30,7 @@ def optimize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], op
             tensor for tensor in (*fast.parameters(), *binding.tensors_in((args, kwargs))) if tensor.requires_grad
         ]
         if not outputs or not leaves:
-            raise BurnishError(
-                "train=True needs an output that depends on a parameter or input that requires gradients."
-            )
+            raise BurnishError("Training needs an output that depends on a parameter or input that requires gradients.")
         torch.autograd.grad(outputs, leaves, [torch.randn_like(output) for output in outputs], allow_unused=True)
     return fast
 

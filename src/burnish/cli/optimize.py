@@ -1,14 +1,21 @@
 """`burnish optimize`"""
 
 import atexit
+import contextlib
+import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from burnish.cli import shared
 from burnish.judge.workers import Nursery
 from burnish.search import budget as budgets
+
+if TYPE_CHECKING:
+    from burnish.problem.problem import Problem
+    from burnish.search.live import Options
 
 
 def optimize(
@@ -23,6 +30,9 @@ def optimize(
     overrides: shared.Overrides = None,
     dtype: shared.Dtype = None,
     evaluate: shared.Eval = False,
+    train: Annotated[
+        bool, typer.Option("--train", help="Tune the forward and backward passes, for the store.")
+    ] = False,
     device: shared.Device = None,
     precision: shared.Precision = shared.PrecisionName.DEFAULT,
     domains: shared.Domains = None,
@@ -34,12 +44,16 @@ def optimize(
 
     from burnish.package import writer
     from burnish.report import tables
+    from burnish.search.live import Options
     from burnish.search.optimize import reuse_or_optimize
     from burnish.search.workshop import Workshop
 
     seconds = budgets.seconds(budget)
     settings = shared.settings(device or ("cpu" if target else None), dtype, evaluate, precision, domains)
     task = shared.problem(problem, overrides, settings)
+    if train:
+        options = Options(budget=seconds, target=target, output=output, domains=settings.domains)
+        return _for_training(task, replace(options, precision=settings.precision), as_json)
     if output:
         writer.replaceable_files(output)
     with Workshop(settings.device, target, nursery) as workshop, shared.progress_display() as progress:
@@ -53,3 +67,20 @@ def optimize(
     shared.show(tables.result_view(result))
     if output:
         print(f"Wrote {output}. Import it, and call apply(model).")
+
+
+def _for_training(task: "Problem", options: "Options", as_json: bool) -> None:
+    """Dynamo traces the model, so it runs in this process."""
+    from burnish import backend, training
+    from burnish.report import tables
+
+    with shared.progress_display() as progress, contextlib.redirect_stdout(sys.stderr):
+        instance = task.load()
+        training.optimize(instance.model, instance.args, instance.kwargs, replace(options, progress=progress))
+    if as_json:
+        graphs = [vars(own) | {"result": own.result and own.result.summary()} for own in backend.outcomes]
+        shared.show_json({"problem": task.name, "graphs": graphs})
+        return
+    for result in filter(None, (own.result for own in backend.outcomes)):
+        shared.show(tables.result_view(result))
+    print('The results are in the store, where torch.compile(model, backend="burnish") will find them.')

@@ -172,15 +172,19 @@ class Court:
             self.compile_baseline(contender)
             forward = functools.partial(self.instance.call, model=self.compiled[contender])
             return runners.of_model(self.instance, self.state, forward)
-        if contender.digest not in self.loaded and self.device != "cpu" and (contender.launches or contender.modules):
-            self.loaded.add(contender.digest)
-            with contextlib.suppress(Exception):  # whatever stops this will show when it runs, or needs real values
-                offline.load_ahead(contender, *(scope.region.graph if scope else self.found.graph).arguments)  # type: ignore[union-attr]
+        self._load_ahead(contender, scope.region.graph if scope else self.found.graph)
         if scope is not None:
             return runners.of_region_candidate(contender)
         return runners.of_plan(
             self.instance, self.state, Kernels(contender.load(), self.found.interface, self.constants)
         )
+
+    def _load_ahead(self, candidate: Candidate, graph: Graph | None) -> None:
+        generated = candidate.launches or candidate.modules
+        if graph and generated and self.device != "cpu" and candidate.digest not in self.loaded:
+            self.loaded.add(candidate.digest)
+            with contextlib.suppress(Exception):  # whatever stops this will show when it runs, or needs real values
+                offline.load_ahead(candidate, *graph.arguments)
 
     def survey(self) -> Survey:
         return self.found

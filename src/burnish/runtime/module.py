@@ -14,8 +14,6 @@ from . import binding
 from .guards import Accelerator, Kernels
 from .replay import Run
 
-_UNPICKLED = ("_accelerator", "_compiled_call_impl")
-
 
 def disabled() -> bool:
     return os.environ.get("BURNISH_DISABLE", "0") not in ("", "0")
@@ -46,23 +44,15 @@ def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
     return _subclass(original, forward=forward, load_state_dict=load_state_dict)
 
 
-@functools.cache
-def _traceable_class(original: type[nn.Module]) -> type[nn.Module]:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return original.forward(self, *args, **kwargs)
-
-    return _subclass(original, forward=forward)
-
-
 def _subclass(original: type[nn.Module], **methods: Any) -> type[nn.Module]:
     def deepcopy(self: Any, memo: dict[int, Any]) -> nn.Module:
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self) | {"_compiled_call_impl": None}, memo))  # that is bound to `self`
+        vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         """Pickled, it is the original model again: kernels travel as packages."""
-        return object.__new__, (original,), {k: v for k, v in vars(self).items() if k not in _UNPICKLED}
+        return object.__new__, (original,), {k: v for k, v in vars(self).items() if k != "_accelerator"}
 
     members = {
         "__deepcopy__": deepcopy,
@@ -100,10 +90,9 @@ def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool, stri
 
 
 def compile_in_place(model: nn.Module, **options: Any) -> None:
-    """`Module.compile` alone would pass over PyTorch's own classes, such as `Sequential`."""
-    if type(model).forward.__module__.startswith("torch."):
-        model.__class__ = _traceable_class(binding.original_class(model))
-    model.compile(**options)
+    """`Module.compile` would pass over PyTorch's own classes, such as `Sequential`."""
+    original = binding.original_class(model)
+    model.__class__ = _subclass(original, forward=torch.compile(original.forward, **options))
 
 
 def accelerate(model: nn.Module, kernels: Kernels, strict: bool = False) -> nn.Module:

@@ -34,7 +34,7 @@ class Replayer:
     def __init__(self, run: Run, written: Container[int], state: Sequence[torch.Tensor]) -> None:
         """`run` changes the `written` inputs and `state` in place."""
         self.run, self.written, self.state = run, written, state
-        self.copied: set[int] = set()  # the places of those inputs
+        self.copied: set[int] = set()  # places among the inputs
         self.latest: list[Any] = []
         self.noted: set[Any] = set()
         self.recordings: dict[Any, _Recording] = {}

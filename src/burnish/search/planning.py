@@ -74,7 +74,10 @@ class Planner:
             )
             rival._choose_kernels()
             return rival if self._is_beaten_by(rival.plan()) else self
-        except WorkerFailure:
+        except BurnishError:
+            raise
+        except Exception as error:
+            self.notes.append(f"The rewrite {rewrites.split_norm.__name__} was left out: {describe(error)}.")
             return self
 
     def _is_beaten_by(self, plan: Candidate) -> bool:
