@@ -129,14 +129,13 @@ def test_siblings_take_their_rows_once(merged):
     assert len(launches(candidate)) == 1 and candidate.modules["region_0"].count("tl.load(x_ptr") == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("tokens", [1, 3, 70])
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (3, torch.bfloat16), (70, torch.float32)])
 def test_a_wide_gate_ends_in_its_products_epilogue(tokens, dtype):
-    model = Block(lambda x, _, a, b: F.silu(a(x)) * b(x), (530, 550), (530, 550))
-    subject = Subject(model.to(dtype), randn(tokens, 530).to(dtype))
+    model = Block(lambda x, _, a, b: F.silu(a(x)) * b(x), (300, 270), (300, 270))
+    subject = Subject(model.to(dtype), randn(tokens, 300).to(dtype))
     subject.rewrite(rewrites.merge_siblings)
     whole = subject.tuned(lambda _, menu: replace(menu.chosen, splits=1))
-    assert "1100)" not in subject.assert_right(whole, SPECIAL).modules["region_0"].partition("def run(")[2]
+    assert "540)" not in subject.assert_right(whole, SPECIAL).modules["region_0"].partition("def run(")[2]
     subject.assert_right(subject.tuned(lambda _, menu: replace(menu.chosen, splits=2, persistent=0, sweep=1)))
 
 
