@@ -1,5 +1,6 @@
 """Repairs to Triton's CPU interpreter, which holds bfloat16 as integers and mishandles it."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -53,6 +54,8 @@ def repair() -> None:
     builder.get_bf16 = lambda self, value: narrow(handle(np.array([value], np.float32), tl.float32))
     interpreter._patch_lang_tensor = patch_lang_tensor
 
+    _spare_idle_work(interpreter)
+
     def through_torch(function: Any) -> Any:
         def apply(*tiles: Any) -> Any:
             result = function(*(torch.from_numpy(np.array(tile.handle.data)) for tile in tiles))
@@ -64,3 +67,22 @@ def repair() -> None:
 
     for name in _LIBDEVICE:
         setattr(libdevice, name, through_torch(torch.round if name == "rint" else getattr(torch, name)))
+
+
+def _spare_idle_work(interpreter: Any) -> None:
+    """Half of its time goes to overflow checks that it then drops, and to patching Triton again for every call."""
+    builder, patch, launch = interpreter.interpreter_builder, interpreter._patch_lang, interpreter.GridExecutor.__call__
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    patched: set[int] = set()  # the modules whose functions the present launch has called
+
+    def patch_once(function: Any) -> Any:
+        if id(function.__globals__) in patched:
+            return None
+        patched.add(id(function.__globals__))
+        return patch(function)
+
+    def launch_afresh(self: Any, *args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
