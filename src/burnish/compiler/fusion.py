@@ -310,11 +310,12 @@ class ProductGroup(Group):
         return None
 
 
-def grown(group: Group, later: Sequence[Stage]) -> Any:
-    """The group with every one of the `later` stages that can join it."""
+def grown(group: Group, later: Sequence[Stage], pending: Iterable[Tensor] = ()) -> Any:
+    """The group with every one of the `later` stages that can join it. Other kernels make the `pending` tensors, after
+    this one."""
     if any(member.stage.at for member in group.members.values()):
         return group
-    waiting: set[Tensor] = set()
+    waiting = set(pending)
     for stage in later:
         ready = not (stage.at or stage.pinned or stage.length) and not any(
             load.tensor in waiting for load in stage.loads

@@ -116,8 +116,8 @@ class Scheduler:
 
     def _plan_stream(self, root: Stage, stages: Sequence[Stage], kept: set[Tensor]) -> Passes | None:
         taken = self._streamed
-        free = [stage for stage in stages if stage not in taken]
-        group, alone = (stream_of(root, free, kept, epilogue) for epilogue in (True, False))
+        free, pending = [stage for stage in stages if stage not in taken], {stage.target for stage in taken}
+        group, alone = (stream_of(root, free, kept, pending, epilogue) for epilogue in (True, False))
         if group is None:
             return None
         needed = kept | {load.tensor for stage in remaining(group, free) for load in stage.loads}

@@ -7,7 +7,7 @@ ones are streamed, so each dot needs one of its two axes to be narrow.
 
 import copy
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -177,10 +177,12 @@ def are_siblings(first: Stage, second: Stage) -> bool:
     )
 
 
-def stream_of(root: Stage, stages: Sequence[Stage], stored: Container[Tensor], epilogue: bool) -> StreamGroup | None:
+def stream_of(
+    root: Stage, stages: Sequence[Stage], stored: Container[Tensor], pending: Collection[Tensor], epilogue: bool
+) -> StreamGroup | None:
     """The group of `root` and its later siblings, if it spares the storing of a contraction or a pass over the rows.
 
-    The `stored` tensors exist anyway.
+    The `stored` tensors exist anyway, and later streams make the `pending` ones.
     """
     product, place = as_product(root), stages.index(root)
     if product is None or product.estimate or product.phases > 1 or any(are_siblings(s, root) for s in stages[:place]):
@@ -188,7 +190,7 @@ def stream_of(root: Stage, stages: Sequence[Stage], stored: Container[Tensor], e
     groups = []
     for oriented, rows in ((product, product.rows), (product.swapped(), product.pixels[-1].cells)):
         group = StreamGroup(oriented, rows)
-        group = grown(group, stages[place + 1 :]) if epilogue else group
+        group = grown(group, stages[place + 1 :], pending) if epilogue else group
         try:
             group.pull(_private(stages[:place], [s for s in stages[place:] if s.target not in group.members], stored))
         except Unfit:
