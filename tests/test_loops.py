@@ -1,5 +1,8 @@
 """Loops over time, rolled up again, against eager."""
 
+import os
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -158,3 +161,34 @@ def test_a_loop_whose_middle_is_read_stays_unrolled():
     subject = Subject(leaky, randn(12, 40))
     assert not list(find_loops(subject.graph, subject.graph.nodes))
     subject.assert_right()
+
+
+STEPS = [
+    lambda a, b: 0.5 * a + b.tanh(),
+    lambda a, b: a.sigmoid() * b,
+    lambda a, b: torch.lerp(a, b, 0.3),
+    lambda a, b: a.sin() - b.mean(-1, keepdim=True),
+    lambda a, b: (a + b).softmax(-1),
+    lambda a, b: torch.maximum(a, b) / 2,
+]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BURNISH_TEST_PROGRAMS", "10"))))
+def test_random_loops(seed):
+    draw = random.Random(seed)
+    choose, time, backwards = draw.choice, draw.randrange(2), draw.random() < 0.3
+    body = [(draw.randrange(2), choose([*STEPS, None]), *draw.sample(range(3), 2)) for _ in range(choose([1, 2, 4]))]
+    kept, ends = draw.randrange(len(body)), choose([(), (), (0,), (0, 1)])
+
+    def loop(x, first, weight):
+        values, outputs = [first, torch.zeros_like(first), None], []
+        for now in x.unbind(time)[:: -1 if backwards else 1]:
+            values[2] = now
+            for place, (target, step, a, b) in enumerate(body):
+                values[target] = step(values[a], values[b]) if step else (values[a] @ weight + values[b]).tanh()
+                outputs += [values[target]] * (place == kept)
+        return torch.stack(outputs, time), *(values[end] + 1 for end in ends)
+
+    rows, width = choose([1, 3, 18]), choose([3, 12, 20])
+    subject = Subject(loop, randn(10, rows, width).transpose(0, time), randn(rows, width), randn(width, width) / width)
+    subject.assert_right(subject.first(), constant=True)

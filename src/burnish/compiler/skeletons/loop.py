@@ -45,7 +45,8 @@ def schedules(loop: Recurrence, card: Card) -> list[LoopSchedule]:
     width = power_of_two(max((axis.extent for axis in loop.axes), default=1))
     each = min(power_of_two(loop.row.extent * width // (512 * card.processors)), 8)
     shapes = itertools.product((each, max(each // 2, 1), 2 * each), (2, 4, 1))
-    return list(dict.fromkeys(LoopSchedule(max(32 * warps * size // width, 1), warps, 4, 2) for size, warps in shapes))
+    fitted = ((min(max(32 * warps * size // width, 1), power_of_two(loop.row.extent)), warps) for size, warps in shapes)
+    return list(dict.fromkeys(LoopSchedule(rows, warps, 4, 2) for rows, warps in fitted))
 
 
 def neighbours(s: LoopSchedule) -> list[LoopSchedule]:
