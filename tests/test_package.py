@@ -91,3 +91,23 @@ def test_a_manifest_cannot_name_files_outside_its_folder(made, tmp_path):
 def test_a_file_is_not_a_folder(tmp_path):
     with pytest.raises(BurnishError, match="not a folder"):
         writer.replaceable_files(write(tmp_path / "file", "text") / "fast")
+
+
+def test_it_says_when_a_library_differs_and_can_be_turned_off(made):
+    code = """
+        import os, warnings, dense, fast
+        model = dense.Model(24).bfloat16()
+        assert fast.differences() == []
+        fast.manifest["machine"]["torch"] = "2.1.0"
+        with warnings.catch_warnings(record=True) as seen:
+            fast.apply(model)
+        print(seen[0].message)
+        try:
+            fast.apply(model, strict=True)
+        except fast.FallbackError as error:
+            print(error)
+        os.environ["BURNISH_DISABLE"] = "1"
+        assert type(fast.apply(model, strict=True)) is dense.Model
+    """
+    warning, error = python_without_burnish(code, made[0], **INTERPRET).splitlines()
+    assert warning == error and "not 2.1.0" in warning

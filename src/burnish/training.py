@@ -23,7 +23,8 @@ def optimize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], op
     fast = model if options.inplace else object.__new__(type(model))
     object.__setattr__(fast, "__dict__", vars(model))  # so the two share their mode and attributes as well
     module.compile_in_place(fast, backend=backend.backend, options=chosen)
-    args, kwargs = pytree.tree_map_only(torch.Tensor, _spare, (args, kwargs))
+    spares = {id(tensor): _spare(tensor) for tensor in binding.tensors_in((args, kwargs))}  # one given twice stays one
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: spares[id(tensor)], (args, kwargs))
     with _leaving_no_trace(fast), torch.enable_grad(), blamed_on("A training step on the example"):
         outputs = [tensor for tensor in binding.tensors_in(fast(*args, **kwargs)) if tensor.requires_grad]
         leaves = [
