@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from kernels import Subject
+from subjects import Subject
 from torch import nn
 
 from burnish.graph import rewrites, source

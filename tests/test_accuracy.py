@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import Subject
+from subjects import Subject
 from torch import nn
 
 from burnish.judge import accuracy, draws, oracle

@@ -10,7 +10,7 @@ import warnings
 import pytest
 import torch
 from commands import NO_CPP, environment, write
-from kernels import DEVICE
+from subjects import DEVICE
 from torch import nn
 
 import burnish

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from commands import DENSE, burnish_json, environment, write
-from kernels import DEVICE
+from subjects import DEVICE
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

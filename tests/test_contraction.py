@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import CARD, SPECIAL, Subject, launches
+from subjects import CARD, SPECIAL, Subject, launches
 from torch import nn, randn
 
 from burnish.compiler.compile import Choice, Form

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import Subject, launches
+from subjects import Subject, launches
 from torch import nn, randn
 
 pytestmark = pytest.mark.triton

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import Subject, Then
+from subjects import Subject, Then
 from torch import nn, randn
 
 from burnish.graph import rewrites, source

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from commands import DENSE, burnish_json, python_without_burnish, write
-from kernels import Subject
+from subjects import Subject
 
 from burnish.compiler.skeletons.main_loop import ProductSchedule
 

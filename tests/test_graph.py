@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import Subject
+from subjects import Subject
 from torch import nn, randn
 
 from burnish.graph import source

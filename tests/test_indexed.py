@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import SPECIAL, Subject, launches
+from subjects import SPECIAL, Subject, launches
 from torch import nn, randn
 
 from burnish.graph import rewrites

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import DEVICE, Subject
+from subjects import DEVICE, Subject
 from torch import nn
 
 from burnish.compiler.compile import Choice, Form

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import SPECIAL, Subject, launches
+from subjects import SPECIAL, Subject, launches
 from torch import nn, randn
 
 from burnish.graph.loops import find_loops

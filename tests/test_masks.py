@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from kernels import DEVICE, Subject
+from subjects import DEVICE, Subject
 from torch import randn
 
 from burnish.compiler.skeletons.main_loop import ProductSchedule

@@ -5,8 +5,8 @@ import ast
 import pytest
 import torch
 from checking import checker, problem, rules
-from kernels import Subject
 from planted.building import Task
+from subjects import Subject
 
 from burnish.problem.candidate import Candidate
 from burnish.problem.submission import Submission

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import Subject, every_opening
+from subjects import Subject, every_opening
 
 from burnish.graph import source
 from burnish.search.schedules import ScheduleProposer

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import Subject, Then
 from rewriting import With, calls, cases, declines, flops, normed, products, rewritten, subject_of, upsampled
+from subjects import Subject, Then
 from torch import nn, randn
 
 from burnish.graph import rewrites, source

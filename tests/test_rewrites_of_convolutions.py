@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import Then
 from rewriting import With, calls, cases, declines, flops, rewritten, subject_of, upsampled
+from subjects import Then
 from torch import nn, randn
 
 from burnish.graph import rewrites

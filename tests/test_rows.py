@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import CARD, SPECIAL, Subject, launches
+from subjects import CARD, SPECIAL, Subject, launches
 from torch import nn, randn
 
 from burnish.compiler.skeletons.rows import RowsSchedule

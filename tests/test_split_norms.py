@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernels import DEVICE, Subject, launches
+from subjects import DEVICE, Subject, launches
 from torch import nn, randn
 
 from burnish.graph import rewrites

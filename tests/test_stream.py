@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import SPECIAL, Subject, launches
+from subjects import SPECIAL, Subject, launches
 from torch import nn, randn
 
 from burnish.compiler.compile import Form

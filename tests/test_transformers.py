@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from commands import burnish, burnish_json, python_without_burnish
-from kernels import DEVICE
+from subjects import DEVICE
 
 import burnish as library
 from burnish.backend import outcomes

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import SPECIAL, Subject, Then, launches
+from subjects import SPECIAL, Subject, Then, launches
 from torch import nn, randn
 
 from burnish.compiler.compile import Choice, Form
