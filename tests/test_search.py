@@ -84,7 +84,7 @@ class Scripted:
 @pytest.fixture
 def tune():
     import torch
-    from kernels import Subject
+    from subjects import Subject
 
     graph = Subject(torch.exp, torch.ones(3)).graph
     scope = Scope(graph, cut(graph, lambda node: True).regions[0])
