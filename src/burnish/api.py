@@ -28,25 +28,15 @@ from burnish.problem.problem import Domain, Instance, Precision, blamed_on
 from burnish.problem.submission import Constraints, Submission, read_submission, validated
 from burnish.report.tables import markdown
 from burnish.runtime import binding, module
-from burnish.runtime.guards import FallbackError, FallbackWarning
-from burnish.runtime.module import fallbacks, warmup
+from burnish.runtime.guards import FallbackError as FallbackError
+from burnish.runtime.guards import FallbackWarning as FallbackWarning
+from burnish.runtime.module import fallbacks as fallbacks
+from burnish.runtime.module import warmup as warmup
 from burnish.search import budget
 from burnish.search.checking import Checker, Rules
 from burnish.search.live import Options, kernels_of, search, settings_for
 from burnish.search.result import Result
 from burnish.store.store import default_home
-
-__all__ = [
-    "CheckOptions",
-    "FallbackError",
-    "FallbackWarning",
-    "Options",
-    "check",
-    "fallbacks",
-    "optimize",
-    "result_of",
-    "warmup",
-]
 
 _results: weakref.WeakKeyDictionary[nn.Module, Result] = weakref.WeakKeyDictionary()
 

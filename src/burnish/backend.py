@@ -5,7 +5,6 @@ one. Each is a problem of its own, and is tuned when it first meets real values.
 nothing that follows from them is kept between calls.
 """
 
-import dataclasses
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +19,7 @@ from burnish.errors import BurnishError
 from burnish.graph import source
 from burnish.graph.capture import NotCapturable, read_calls
 from burnish.problem.candidate import digest
-from burnish.problem.problem import Instance
+from burnish.problem.problem import Domain, Instance
 from burnish.runtime import binding, guards, module
 from burnish.runtime.replay import Run
 from burnish.search.live import Options, kernels_of, search, settings_for
@@ -97,11 +96,11 @@ class _Tuned:
             return lambda inputs: function(*inputs, *constants)  # nothing to fuse, as between many graph breaks
         if len({tensor.device for tensor in tensors}) > 1:
             raise NotCapturable("its inputs are on several devices")
-        fixed = dict.fromkeys(graph.inputs[len(inputs) :], "fixed")
-        model, options = binding.Function(function), dataclasses.replace(self.options, domains=fixed)  # type: ignore[arg-type]
-        instance = Instance(model, tuple(tensors), {}, settings_for(model, tensors, options.precision, options.domains))
+        fixed: dict[str, Domain] = dict.fromkeys(graph.inputs[len(inputs) :], "fixed")
+        model = binding.Function(function)
+        instance = Instance(model, tuple(tensors), {}, settings_for(model, tensors, self.options.precision, fixed))
         key = digest(graph.digest, [tensor.tolist() for tensor in constants], instance.settings.anywhere)
-        result = search(f"the {self.kind} graph", instance, key, options)
+        result = search(f"the {self.kind} graph", instance, key, self.options)
         outcomes.append(Outcome(self.kind, result))
         kernels = kernels_of(result)
         if kernels and kernels.runs_on(tensors[0].device):

@@ -75,11 +75,12 @@ class Scheduler:
         stages: list[Stage] = []
         ordered = contractions_last(program.stages)
         ordered = self._plan_streams(ordered, kept, frozen) if self.chains else ordered
+        streamed = self._streamed
         for place, stage in enumerate(ordered):
             packings = []
             if stage in self.streams:
                 packings = self.streams[stage][0].split_factors(self.names, kept)
-            elif stage not in self._streamed and (product := as_product(stage)):
+            elif stage not in streamed and (product := as_product(stage)):
                 packings = self._plan(product, ordered[place + 1 :], kept, frozen)
             for packing in packings:
                 if program.frozen and all(load.tensor in frozen for load in packing.loads):

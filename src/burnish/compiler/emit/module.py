@@ -57,9 +57,7 @@ def _header(graph: Graph, device: str) -> str:
 
 
 def _reads(step: HostStep) -> list[str]:
-    if isinstance(step, Node):
-        return step.reads
-    return [(arg.tensor if isinstance(arg, Descriptor) else arg).name for arg in step.tensors.values()]
+    return step.reads if isinstance(step, Node) else list(step.tensor_names.values())
 
 
 def _made(step: HostStep) -> list[str]:

@@ -2,16 +2,12 @@
 
 from collections.abc import Container
 
-from burnish.compiler.emit.tiles import Define, Descriptor, Effect, Kernel, Step, Tile, Update, all_steps
+from burnish.compiler.emit.tiles import Define, Effect, Kernel, Step, Tile, Update, all_steps
 
 
 def overlap(kernel: Kernel, frozen: Container[str]) -> None:
     """Until it has waited, the kernel writes nothing, and reads only the `frozen` tensors."""
-    changing = {
-        name
-        for name, argument in kernel.tensors.items()
-        if (argument.tensor if isinstance(argument, Descriptor) else argument).name not in frozen
-    }
+    changing = {parameter for parameter, name in kernel.tensor_names.items() if name not in frozen}
     variables = {tile for step in all_steps(kernel.body) if isinstance(step, Update) for tile in step.targets}
     ready: set[Tile] = set()
     early: list[Step] = []

@@ -83,3 +83,8 @@ class Kernel:
     options: dict[str, int | bool] = field(default_factory=dict)
     writes: list[Tensor] = field(default_factory=list)
     exchanges: int = 0  # how often its programs wait for each other
+
+    @property
+    def tensor_names(self) -> dict[str, str]:
+        """Of the tensor behind each parameter."""
+        return {name: (arg.tensor if isinstance(arg, Descriptor) else arg).name for name, arg in self.tensors.items()}

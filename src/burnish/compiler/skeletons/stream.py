@@ -94,8 +94,10 @@ class Passes:
         """The streamed axis, if programs can each take a part of it and be merged."""
         if self.group.column in self.streamed:
             return None if any(loop[0].over[0] is self.group.column for loop in self.loops) else self.group.column
+        if self.group.has_siblings:
+            return None
         simple = len(self.loops) == 1 and all(reduce.kind in ("sum", "max", "min") for reduce in self.loops[0])
-        simple, root = simple and not self.group.has_siblings, next(iter(self.group.members.values())).value
+        root = next(iter(self.group.members.values())).value
         return self.loops[0][0].over[0] if simple and find(Reduce, root)[-1].over[0] in self.streamed else None
 
 
