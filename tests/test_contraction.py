@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from subjects import CARD, SPECIAL, Subject, launches
 from torch import nn, randn
 
-from burnish.compiler.compile import Choice, Form
+from burnish.compiler.compile import Choice
+from burnish.compiler.form import Form
 from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.judge.draws import TRIALS
 

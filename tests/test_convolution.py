@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from subjects import SPECIAL, Subject, Then, every_opening, launches
 from torch import nn, randn
 
-from burnish.compiler.compile import Choice, Form
+from burnish.compiler.compile import Choice
+from burnish.compiler.form import Form
 from burnish.compiler.lowering.packings import Packing
 from burnish.graph import source
 from burnish.search.schedules import ScheduleProposer
@@ -85,3 +87,37 @@ def test_random_convolutions(seed):
             other for other in every_opening(proposer) if proposer.made[other.digest].choice.form == root.choice.form
         ]
         subject.assert_right(source.plan(subject.layout, {key: choose([root.candidate, *others])}, "random"))
+
+
+POOLS = {
+    "overlapping and padded": lambda y: F.max_pool2d(y.relu(), 3, 2, 1),
+    "with a step of one": lambda y: F.avg_pool2d(y.tanh(), 3, 1, 1),
+    "by threes": lambda y: F.max_pool2d(y, (2, 3)).sigmoid(),
+}
+
+
+def walk(subject, packing, **changes):
+    return subject.tuned(lambda key, menu: replace(menu.chosen, **changes), Form(packing=packing, walks=True))
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_a_walk_takes_a_pool_with_it(name):
+    subject = Subject(Then(nn.Conv2d(3, 40, 5, 2, 2), POOLS[name]).half(), randn(1, 3, 19, 69).half())
+    candidate = subject.assert_right(
+        walk(subject, Packing((1, 1), ("cell", "cell")), n=32, swap=False, sweep=6), SPECIAL
+    )
+    assert not any("pool" in kernel for kernel in launches(candidate))
+
+
+@pytest.mark.parametrize("name", ["softmax over channels", "group norm"])
+def test_a_walk_loads_each_row_once_whatever_the_epilogue(name):
+    subject = Subject(Then(nn.Conv2d(8, 16, 3), EPILOGUES[name][0]).bfloat16(), randn(1, 8, 21, 40).bfloat16())
+    candidate = subject.assert_right(walk(subject, Packing((1, 2), ("none", "none")), sweep=11), SPECIAL)
+    loop = candidate.modules["region_0"].split("for row in")[1].split("def ")[0]
+    assert loop.count("pixels_blocks.load") == 1 and loop.count("tl.dot") == 3
+
+
+def test_a_walk_through_volumes_reads_them_where_they_lie():
+    x = randn(1, 3, 20, 33, 16).bfloat16().movedim(-1, 1)
+    subject = Subject(nn.Conv3d(16, 24, (2, 3, 3), padding=(0, 1, 1)).bfloat16(), x)
+    assert "for row in" in subject.assert_right(walk(subject, None)).modules["region_0"]

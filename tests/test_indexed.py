@@ -45,8 +45,16 @@ def table(packed, levels, x):
 
 
 def with_offsets(packed, scales, offsets, x):
-    codes = torch.cat([packed & 15, packed >> 4], 1).view(len(packed), scales.shape[1], -1)
+    codes = torch.cat([packed % 16, packed // 16], 1).view(len(packed), scales.shape[1], -1)
     return F.linear(x, (codes.to(x.dtype) * scales + offsets).flatten(1))
+
+
+def signed_bytes(codes, scales, x):
+    return F.linear(x, codes.to(x.dtype) * scales)
+
+
+def bytes_with_zero_points(codes, zeros, scales, x):
+    return F.linear(x, (codes.int() - zeros).to(x.dtype) * scales)
 
 
 QUANTISED = {
@@ -63,6 +71,15 @@ QUANTISED = {
         280,
     ),
     "2 bits through a table": lambda: (Frozen(table, bytes_of(470, 75), randn(4).half()), 300),
+    "8 bits with zero points": lambda: (
+        Frozen(bytes_with_zero_points, bytes_of(270, 260), bytes_of(270, 1), torch.rand(270, 1)),
+        260,
+    ),
+    "8 bits with signs": lambda: (Frozen(signed_bytes, bytes_of(270, 260).view(torch.int8), torch.rand(270, 1)), 260),
+    "8 bits through a table": lambda: (
+        Frozen(lambda codes, levels, x: x @ levels[codes.long()], bytes_of(260, 270), randn(256)),
+        260,
+    ),
 }
 
 
@@ -71,18 +88,19 @@ def test_codes_are_repacked_once_and_unpacked_in_the_product(name, dtype):
     model, width = QUANTISED[name]()
     subject = Subject(model.to(dtype), randn(5, width).to(dtype))
     for pick in (0, -1):
-        candidate = subject.assert_right(subject.tuned(lambda _, menu, pick=pick: menu.seeds[pick]), SPECIAL)
+        tuned = subject.tuned(lambda _, menu, pick=pick: [s for s in menu.seeds if s.fields > 1][pick])
+        candidate = subject.assert_right(tuned, SPECIAL)
         run = candidate.modules["region_0"].partition("def run(")[2]
         assert "_words" in run and "words_kernel" not in run and subject.left_to_pytorch == []
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
-def test_8_bit_weights_are_read_as_they_are(dtype):
-    model = Frozen(
-        lambda w, s, x: F.linear(x, w.to(x.dtype) * s), (randn(300, 260) * 20).to(dtype), torch.rand(300, 1).half()
+def test_8_bit_weights_can_be_read_as_they_lie(dtype):
+    subject = Subject(
+        Frozen(signed_bytes, (randn(300, 260) * 20).to(dtype), torch.rand(300, 1).half()), randn(5, 260).half()
     )
-    subject = Subject(model, randn(5, 260).half())
-    assert "aten._to_copy" not in subject.assert_right().source
+    candidate = subject.assert_right(subject.tuned(lambda _, menu: next(s for s in menu.seeds if s.fields == 1)))
+    assert "aten._to_copy" not in candidate.source and "_words" not in candidate.modules["region_0"]
 
 
 def experts(up, down, x, logits):

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from subjects import DEVICE, Subject
 from torch import nn
 
-from burnish.compiler.compile import Choice, Form
+from burnish.compiler.compile import Choice
+from burnish.compiler.form import Form
 from burnish.runtime import guards, module
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::burnish.FallbackWarning")]

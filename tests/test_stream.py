@@ -115,6 +115,14 @@ def test_a_chain_of_thin_layers_is_one_kernel(name, dtype):
     assert len(launches(subject.assert_right(streamed(subject), SPECIAL))) == 1 + (dtype == torch.float32)  # its repair
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(96, torch.bfloat16), (37, torch.float32)])
+def test_a_width_between_powers_of_two_is_held_in_two_pieces(width, dtype):
+    model = Block(lambda x, n, a, b: x.mT + b(F.gelu(a(n(x.mT)))), (width, 150), (150, width))
+    subject = Subject(model.to(dtype), randn(2, width, 70).to(dtype))
+    text = subject.assert_right(streamed(subject, replace(BASE, whole=128, pieces=True)), SPECIAL).modules["region_0"]
+    assert "_rest" in text and "by_rows(" in text
+
+
 def two_gates(x, norm, a, b, c, d):
     z = norm(x)
     return a(z) * b(z).sigmoid(), (c(z) * d(z).tanh()).sum(-1)
@@ -161,7 +169,7 @@ def test_random_streams(seed):
     choose = random.Random(seed).choice
     dtype, (rows, keys), (depth, width) = (
         choose([torch.bfloat16, torch.float16, torch.float32]),
-        *([choose(sizes) for _ in range(2)] for sizes in ([3, 33, 70, 140], [16, 20, 64])),
+        *([choose(sizes) for _ in range(2)] for sizes in ([3, 33, 70, 140], [16, 20, 40, 64])),
     )
     score = choose(
         [lambda s: s / 4, lambda s: (s / 4).tanh(), lambda s: (s / 4).masked_fill(distance(s, s.mT) < -9, -math.inf)]

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from subjects import SPECIAL, Subject, Then, launches
 from torch import nn, randn
 
-from burnish.compiler.compile import Choice, Form
+from burnish.compiler.compile import Choice
+from burnish.compiler.form import Form
 from burnish.compiler.skeletons.window import WindowSchedule
 
 pytestmark = pytest.mark.triton

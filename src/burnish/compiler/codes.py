@@ -1,8 +1,8 @@
 """Quantised weights: finding the few-bit codes in a factor, and repacking them for the tensor cores.
 
 However the model packs and unpacks them, the codes are the largest integer expression of frozen tensors that is known
-to need few bits. They are stored so that one field of a block of words is a whole block of K. Unpacking is then a mask,
-and moves nothing between threads.
+to need few bits, or else a frozen tensor of bytes. They are stored so that one field of a block of words is a whole
+block of K. Unpacking is then a mask, and moves nothing between threads.
 """
 
 from collections.abc import Callable, Container
@@ -14,7 +14,7 @@ from burnish.compiler.ir.expr import FLOAT, ROUNDINGS, Const, Expr, Load, Op, Te
 from burnish.compiler.ir.index import Axis, Index, Lookup, constant
 from burnish.compiler.tiling import power_of_two
 
-MAX_BITS, WORD_BITS = 6, 16
+WORD_BITS = 16
 
 
 def bits_of(value: Expr) -> int | None:
@@ -53,6 +53,11 @@ class Affine:
 class Codes:
     value: Expr
     bits: int
+    offset: int = 0  # added before they are stored, so that none is negative
+
+    @property
+    def stored(self) -> Expr:
+        return cast(self.value, torch.int32) + self.offset
 
     @property
     def fields(self) -> int:
@@ -80,17 +85,19 @@ class Codes:
 
         def is_small_integer(node: Expr) -> bool:
             node = bare(node)
-            return node.value in range(128) if isinstance(node, Const) else (bits_of(node) or 9) <= 8
+            if isinstance(node, Const):
+                return node.value + self.offset in range(129)
+            return node.dtype == torch.int8 if self.offset else (bits_of(node) or 9) <= 8
 
         rest, bias = peeled(factor, "add", 0, is_narrow)
         rest, scale = peeled(rest, "mul", 1, is_narrow)
         rest, zero = peeled(rest, "sub", 0, is_small_integer)
-        return Affine(zero, scale, bias) if bare(rest) is self.value else None
+        return Affine(zero + self.offset, scale, bias) if bare(rest) is self.value else None
 
     def field(self, factor: Expr, word: Expr, number: int) -> Expr:
         """The factor, with that field of the word in place of the codes."""
         shift = number * power_of_two(self.bits)
-        integer = op("shift_right", word, shift) & (2**self.bits - 1)
+        integer = (op("shift_right", word, shift) & (2**self.bits - 1)) - self.offset
         as_float = Op("field_as_float", (word, const(shift, torch.int32), const(self.bits, torch.int32)), FLOAT)
 
         def index(old: Index) -> Index:
@@ -110,7 +117,7 @@ class Codes:
             if isinstance(node, Load):
                 return Load(node.tensor, tuple(map(index, node.indices)))
             if isinstance(node, Op) and node.name == "cast" and node.args[0] is self.value:
-                return as_float if node.dtype == FLOAT else cast(integer, node.dtype)
+                return as_float - self.offset if node.dtype == FLOAT else cast(integer, node.dtype)
             return Op(node.name, tuple(map(visit, node.args)), node.dtype) if isinstance(node, Op) else node
 
         return visit(factor)
@@ -128,6 +135,10 @@ def codes_in(factor: Expr, side: Axis, k: Axis, frozen: Container[Tensor]) -> Co
         )
 
     for node in reversed(list(walk([factor]))):
-        if (bits := bits_of(node)) and bits <= MAX_BITS and node.dtype != torch.bool and is_dense(node):
+        if (bits := bits_of(node)) and bits < 8 and node.dtype != torch.bool and is_dense(node):
             return Codes(node, bits)
+    for load in find(Load, factor):
+        whole = load.tensor.meta.numel >= side.extent * k.extent
+        if load.dtype in (torch.int8, torch.uint8) and whole and is_dense(load):
+            return Codes(load, 8, 128 * load.dtype.is_signed)
     return None

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from burnish.compiler import components, gates, grouping, inlining, layers, storage
 from burnish.compiler.emit.module import HostStep, print_module
 from burnish.compiler.emit.printer import reserved_names
+from burnish.compiler.form import Form
 from burnish.compiler.ir.expr import Program
 from burnish.compiler.lowering import Lowering, Unsupported
-from burnish.compiler.lowering.packings import Geometry, Packing, packings
+from burnish.compiler.lowering.packings import Geometry, packings, walking_packings
 from burnish.compiler.product import as_product
 from burnish.compiler.recurrence import Recurrence, lower_loop
 from burnish.compiler.scheduling import Menu, Schedule, Scheduler
@@ -56,22 +57,10 @@ def regions_of(graph: Graph) -> Layout:
 
 
 @dataclass(frozen=True)
-class Form:
-    """A way to lower a region."""
-
-    library: bool = False  # whether contractions are left to PyTorch's libraries
-    packing: Packing | None = None
-    recomputes: bool = False  # whether a cheap contraction runs twice, first for its statistics, and is never stored
-    slides: bool = True  # whether windows get their own skeleton, or share kernels with reductions instead
-    streams: bool = False  # whether chains of contractions share a kernel
-    overlaps: bool = False  # whether each kernel starts before the one before it has ended
-
-
-@dataclass(frozen=True)
 class Choice:
     """One point of a region's space."""
 
-    form: Form = Form()
+    form: Form = dataclasses.field(default_factory=Form)
     schedules: tuple[tuple[str, Schedule], ...] = ()
 
     def changed(self, changes: Mapping[str, Schedule]) -> "Choice":
@@ -110,6 +99,9 @@ class RegionCompiler:
         forms = [Form(packing=packing) for packing in (packings(convolves, self.tf32[1]) if convolves else [None])]
         if any(isinstance(step, Program) and storage.recomputed(step, Names()) for step in self._lower(forms[0])[1]):
             forms[1:1] = [dataclasses.replace(form, recomputes=True) for form in forms[:2]]
+        if convolves:
+            walks = (Form(packing=packing, walks=True) for packing in walking_packings(convolves, self.tf32[1]))
+            forms += filter(self._walks, walks)
         stages = [stage for step in self._lower(forms[0])[1] if isinstance(step, Program) for stage in step.stages]
         if any(map(sliding_axes, stages)) and not any(map(as_product, stages)):
             forms.append(Form(slides=False))
@@ -120,6 +112,9 @@ class RegionCompiler:
         others = [node for node in self.graph.nodes if not node.is_view and node.op not in CONTRACTIONS]
         if others and any(node.op in CONTRACTIONS for node in self.graph.nodes):
             yield Choice(Form(library=True))
+
+    def _walks(self, form: Form) -> bool:
+        return any(getattr(schedule, "rolls", False) for _, schedule in self.compile(Choice(form)).choice.schedules)
 
     def _lower(self, form: Form) -> tuple[list[Node], list[Node | Program | Recurrence], Names]:
         if form in self._lowered:
@@ -132,7 +127,7 @@ class RegionCompiler:
             if not isinstance(step, Region):
                 steps.append(step)
                 continue
-            lowering = Lowering(graph, names, self.tf32, form.packing)
+            lowering = Lowering(graph, names, self.tf32, form.packing, form.walks)
             if step.nodes[-1].op in LAYERS:
                 steps += layers.lower_layers(step.nodes[-1], lowering, frozen)
                 continue
@@ -144,16 +139,16 @@ class RegionCompiler:
             outputs = frozenset(lowering.tensors[name] for name in step.outputs)
             weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
             program = Program(tuple(lowering.stages), outputs, weights)
-            program = grouping.by_expert(components.side_by_side(inlining.simplify(program, names), names), names)
+            program = grouping.by_expert(
+                components.side_by_side(inlining.simplify(program, names, walks=form.walks), names), names
+            )
             program = storage.fitted((gates.apart if form.streams else gates.interleaved)(program, names))
             steps.append((form.recomputes and storage.recomputed(program, names)) or program)
         return self._lowered.setdefault(form, (list(layout.prepared), steps, names))
 
     def compile(self, choice: Choice) -> Compiled:
         prepared, steps, names = self._lower(choice.form)
-        scheduler = Scheduler(
-            self.card, dict(choice.schedules), Names(names.taken), choice.form.slides, choice.form.streams
-        )
+        scheduler = Scheduler(self.card, dict(choice.schedules), Names(names.taken), choice.form)
         preparing: list[HostStep] = list(prepared)
         running: list[HostStep] = []
         for step in steps:

@@ -38,8 +38,8 @@ _MOVES = ("where", "and", "ge", "lt", *_FREE)
 _COSTLY = ("exp", "log", "log1p", "expm1", "sin", "cos", "tan", "pow", "tanh", "erf", "atan2", "mish", "softplus")
 
 
-def simplify(program: Program, names: Names, unrolls: bool = True) -> Program:
-    """Without `unrolls`, even short reductions stay as they are."""
+def simplify(program: Program, names: Names, unrolls: bool = True, walks: bool = False) -> Program:
+    """Without `unrolls`, even short reductions stay as they are. With `walks`, a window over a product is one stage."""
     written = {stage.target for stage in program.stages if stage.at}
     frozen, readers = set(program.frozen), collections.defaultdict(list)
     for stage in live(program.stages, program.outputs):
@@ -70,14 +70,19 @@ def simplify(program: Program, names: Names, unrolls: bool = True) -> Program:
 
     for original in live(program.stages, program.outputs):
         stage = original.with_loads(substitute)
-        stage = unrolled(stage, products) if unrolls else stage
+        stage = unrolled(stage, () if walks else products) if unrolls else stage
         stage, recomputed = _recompute_gathered(stage, kept, products, names)
         stages += recomputed
         target, uses = stage.target, readers[stage.target]
         if as_product(stage):
             products.add(target)
         needed = stage.reduction or target in program.outputs or target in written or stage.pinned
-        if needed or _worth_storing(stage, uses, frozen, kept) or (sliding_axes(stage) and reread(target)):
+        follows = walks and any(load.tensor in products for load in stage.loads)
+        if (
+            needed
+            or _worth_storing(stage, uses, frozen, kept)
+            or (sliding_axes(stage) and not follows and reread(target))
+        ):
             if not needed and target in frozen and target.meta.nbytes <= 2**16 and target.meta.dtype.is_floating_point:
                 stage, inlined[target] = _widened(stage)
                 frozen.add(stage.target)

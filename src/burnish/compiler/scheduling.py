@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from burnish.compiler.codes import codes_in
 from burnish.compiler.emit.tiles import Kernel
+from burnish.compiler.followers import follower_of
+from burnish.compiler.form import Form
 from burnish.compiler.fusion import Group, ProductGroup, RowsGroup, contractions_last, grown, remaining
 from burnish.compiler.ir.expr import ROUNDINGS, Expr, Load, Program, Stage, Tensor, find
 from burnish.compiler.ir.index import Axis
@@ -23,6 +25,8 @@ from burnish.compiler.skeletons import (
     segments,
     stream,
     stream_schedules,
+    walk_schedules,
+    walking,
     window,
     window_schedules,
 )
@@ -62,9 +66,8 @@ def _touched(stage: Stage) -> list[Tensor]:
 
 
 class Scheduler:
-    def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names, slides: bool, streams: bool) -> None:
-        """Without `slides`, windows are left to the rows skeleton. Without `streams`, each contraction stands alone."""
-        self.card, self.wanted, self.names, self.slides, self.chains = card, wanted, names, slides, streams
+    def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names, form: Form) -> None:
+        self.card, self.wanted, self.names, self.form = card, wanted, names, form
         self.streams: dict[Stage, tuple[Passes, StreamSchedule]] = {}
         self.menus: dict[str, Menu] = {}
         self.products: dict[Stage, tuple[Product, Tiling, ProductSchedule, list[Operand]]] = {}
@@ -74,7 +77,7 @@ class Scheduler:
         frozen, kept = set(program.frozen), set(program.outputs)
         stages: list[Stage] = []
         ordered = contractions_last(program.stages)
-        ordered = self._plan_streams(ordered, kept, frozen) if self.chains else ordered
+        ordered = self._plan_streams(ordered, kept, frozen) if self.form.streams else ordered
         streamed = self._streamed
         for place, stage in enumerate(ordered):
             packings = []
@@ -122,14 +125,14 @@ class Scheduler:
         if group is None:
             return None
         needed = kept | {load.tensor for stage in remaining(group, free) for load in stage.loads}
-        passes = functools.cache(lambda whole: Passes(group, needed, whole))
+        passes = functools.cache(lambda whole, pieces=False: Passes(group, needed, whole, pieces))
         seeds = stream_schedules.schedules(passes, as_product(root).dtype.itemsize, self.card)  # type: ignore[union-attr]
         if stream_schedules.leaves_card_idle(passes(seeds[0].whole), seeds[0], self.card):
             return None
         schedule = self._choose(f"{root.target.name} (stream)", seeds, stream_schedules.neighbours)
-        chosen = passes(schedule.whole)
+        chosen = passes(schedule.whole, schedule.pieces)
         if schedule.parts > 1 and chosen.shareable is not group.column:  # what follows must wait for the merging
-            chosen = Passes(alone, {root.target}, schedule.whole) if alone else chosen
+            chosen = Passes(alone, {root.target}, schedule.whole, False) if alone else chosen
             schedule = schedule if alone else replace(schedule, parts=1)
         self.streams[root] = chosen, schedule
         return chosen
@@ -163,13 +166,13 @@ class Scheduler:
 
     def _space(self, product: Product, epilogue: Callable[[Tiling], ProductGroup], frozen: set[Tensor]) -> Any:
         if patches := patch_schedules.space_for(product, epilogue, self.card):
-            return patches
+            return (self.form.walks and walk_schedules.space_beside(patches)) or patches
+        plain = contraction_schedules.space_for(product, epilogue, self.card)
         for swap, own in enumerate((product, product.swapped()) * (product.dtype.itemsize == 2)):
             if codes := codes_in(own.left, own.m, own.k, frozen):
-                return coded_schedules.Space(
-                    own.m.extent, own.n.extent, own.k.extent, codes.fields, bool(swap), self.card
-                )
-        return contraction_schedules.space_for(product, epilogue, self.card)
+                sizes, rival = (own.m.extent, own.n.extent, own.k.extent), plain if codes.bits == 8 else None
+                return coded_schedules.Space(*sizes, codes.fields, bool(swap), self.card, rival)
+        return plain
 
     def _choose(self, key: str, seeds: Sequence[S], neighbours: Callable[[S], Sequence[S]]) -> S:
         schedule: Any = self.wanted.get(key) or seeds[0]
@@ -190,7 +193,7 @@ class Scheduler:
                 schedule = self._choose(f"{head.target.name} (segments)", segments.schedules(head), segments.neighbours)
                 head, stages = segments.with_epilogue(head, later, kept)
                 made = [segments.lower(head, schedule, name)]
-            elif tuned and self.slides and (group := WindowGroup.of(head, later, window_schedules.MAX_WINDOWS)):
+            elif tuned and self.form.slides and (group := WindowGroup.of(head, later, window_schedules.MAX_WINDOWS)):
                 made, stages = self._window(group, later, kept, name)
             else:
                 made, stages = self._rows(head, later, kept, name, tuned)
@@ -205,7 +208,11 @@ class Scheduler:
             return grown(alone, later) if schedule.splits == 1 else alone
 
         group, needed = self._group(form, later, kept)
-        kernels, finishing = contraction.lower(group, operands, schedule, self.card, needed, name, self.names)
+        skeleton: Any = walking.Walk if schedule.rolls else contraction.Contraction
+        if schedule.rolls and (follower := follower_of(group, later, kept)):
+            skeleton = functools.partial(walking.FollowedWalk, follower)
+            later = [stage for stage in later if stage is not follower.stage]
+        kernels, finishing = contraction.lower(skeleton, group, operands, schedule, self.card, needed, name, self.names)
         return kernels, finishing + remaining(group, later)
 
     def _window(self, largest: WindowGroup, later: list[Stage], kept: set[Tensor], name: str) -> Lowered:

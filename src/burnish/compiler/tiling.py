@@ -32,6 +32,7 @@ class Windows:
     taps: tuple[int, ...]  # with `run`, the pieces that make up K
     run: int
     boxed: bool  # whether a run is contiguous and aligned, and the pixels a box
+    rolling: int | None  # which of the taps moves as the second last axis of the pixels does
 
     def phase_box(self, apart: bool) -> tuple[int, ...]:
         """The phases that one tile holds. Those of the last axis always share one, so that its stores are whole."""
@@ -43,15 +44,15 @@ def windows_of(product: Product) -> Windows | None:
     """Of the right factor, if it has phases, or is a load that takes more than one stride along N or K."""
     cells, periods = tuple(p.cells for p in product.pixels), tuple(p.period for p in product.pixels)
     channels, found = product.m.extent // product.phases, _runs(product, cells)
-    *taps, run = found or [product.k.extent]
+    (*taps, run), rolling = found or ([product.k.extent], None)
     load = plain_load(product.right)
     strided = found and load and sum(product.n in atom.axes for atom, _ in load.offset.terms) > 1
     wanted = taps or strided or product.phases > 1 or product.estimate
-    return Windows(cells, periods, channels, tuple(taps), run, bool(found)) if wanted else None
+    return Windows(cells, periods, channels, tuple(taps), run, bool(found), rolling) if wanted else None
 
 
-def _runs(product: Product, cells: Sequence[int]) -> list[int] | None:
-    """The pieces of K, of which the last is contiguous in memory."""
+def _runs(product: Product, cells: Sequence[int]) -> tuple[list[int], int | None] | None:
+    """The pieces of K, of which the last is contiguous in memory; and `Windows.rolling`."""
     k, load = product.k, plain_load(product.right)
     if load is None or load.children or load.tensor.meta.dtype != product.dtype:
         return None
@@ -74,7 +75,13 @@ def _runs(product: Product, cells: Sequence[int]) -> list[int] | None:
         sizes[-2:] = [sizes[-2] * sizes[-1]]
     steps = (apart.offset.constant, sizes[-1], *strides.values())
     aligned = not any(step * product.dtype.itemsize % ALIGNMENT for step in steps)
-    return sizes if aligned and all(strides.get(axis, 0) > 0 for axis in pixels) else None
+    if not aligned or any(strides.get(axis, 0) <= 0 for axis in pixels):
+        return None
+    places = [index for index in apart.indices for row in pixels[-2:-1] if row in index.axes]
+    rolls = [
+        any(dict(index.terms).get(tap) == dict(index.terms).get(pixels[-2], 0) for index in places) for tap in depth
+    ]
+    return sizes, rolls.index(True) if any(rolls) and len(places) == 1 else None
 
 
 def _flat(axes: Sequence[Axis]) -> Index:
@@ -156,6 +163,7 @@ class Tiling:
     mapping: Mapping[Axis, Index]  # the product's own axes, where they are not among these
     at: tuple[Index, ...]  # the stage's indices, in the axes of the edges
     patch_side: int | None = None
+    rolling: Axis | None = None  # see `Windows.rolling`
 
     @property
     def strips(self) -> tuple[Strip, ...]:
@@ -204,4 +212,5 @@ class Tiling:
         at = tuple(own.get(axis) or index.substituted(mapping) for axis, index in zip(product.stage.axes, product.at))
         channel_edge = Edge(channels.axis, (channels,))
         ordered = (channel_edge, *edges) if side or product.phases > 1 else (*edges, channel_edge)
-        return cls((weights, patches) if side else (patches, weights), ordered, taps, run, mapping, at, side)
+        rolling = None if windows.rolling is None else taps[windows.rolling]
+        return cls((weights, patches) if side else (patches, weights), ordered, taps, run, mapping, at, side, rolling)

@@ -98,7 +98,8 @@ def _constant_nodes(graph: Graph) -> list[Node]:
             continue
         if len({metas[name].device for name in (*node.reads, *node.outputs)}) > 1:
             continue
-        if re.fullmatch("(__|bitwise_)(and|rshift|right_shift)_*", node.op):  # a contraction unpacks codes as it goes
+        unpacks = re.fullmatch("(__|bitwise_)(and|rshift|right_shift)_*|remainder|floor_divide|div", node.op)
+        if unpacks and not metas[node.outputs[0]].dtype.is_floating_point:  # a contraction does that as it goes
             continue
         weights = set().union(*(sources[name] for name in node.reads))
         sources.update(dict.fromkeys(node.outputs, weights))

@@ -54,6 +54,12 @@ class Emitter(Builder):
     def bind(self, axis: Axis, position: Tile) -> None:
         self.bindings[axis] = Binding(position)
 
+    def forget(self, axis: Axis) -> None:
+        """Drop the values that depend on it, before it is bound anew."""
+        self.known = [
+            {key: tile for key, tile in known.items() if axis not in getattr(key, "axes", ())} for known in self.known
+        ]
+
     def bind_digits(self, number: Tile, axes: Sequence[Axis], inner: int = 1) -> None:
         """Bind the axes to the digits of `number // inner`, the fastest first."""
         for axis in axes:

@@ -94,7 +94,7 @@ def tanh_bfloat16(x: tl.tensor) -> tl.tensor:
 def gelu_bfloat16(x: tl.tensor) -> tl.tensor:
     """The erf form, fitted as the sigmoid of an odd quintic. Within 3e-5 everywhere."""
     square = tl.minimum(x * x, 50.0)
-    return x * sigmoid(x * (1.595015768 + square * (0.074011292 - 0.00070303358 * square)))
+    return x * reciprocal(1 + tl.exp2(x * (-2.301121339 + square * (0.00101426306 * square - 0.106775724))))
 
 
 @triton.jit
@@ -163,7 +163,9 @@ def field_as_half(
     word: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """The field minus ZERO, two words at a time. It becomes the last bits of a float that counts in ones."""
-    if INTERPRETED:
+    if BITS == 8 and tl.bfloat16 == DTYPE:  # which has room for seven
+        return half_fma(field_as_half(word, SHIFT + 7, 1, 0, DTYPE), 128.0, field_as_half(word, SHIFT, 7, ZERO, DTYPE))
+    elif INTERPRETED:
         return (field_as_float(word, SHIFT, BITS) - ZERO).to(DTYPE)
     else:
         base: tl.constexpr = 128.0 if tl.bfloat16 == DTYPE else 1024.0
@@ -199,6 +201,19 @@ def join_columns(columns: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def every_column(x: tl.tensor, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """x[:, FIRST::STEP], padded with anything. A thread holds pairs of columns, so halving moves nothing."""
+    if STEP % 2 == 0:
+        halves = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+        return every_column(halves[FIRST % 2], FIRST // 2, STEP // 2)
+    elif FIRST + STEP == 1:
+        return x
+    else:
+        columns = (FIRST + STEP * tl.arange(0, x.shape[1])) % x.shape[1]
+        return tl.gather(x, columns[None, :].broadcast_to(x.shape), 1)
+
+
+@triton.jit
 def from_thread(x: tl.tensor, ALONG: tl.constexpr) -> tl.tensor:
     """The value of the thread that far along the warp, by a shuffle."""
     return tl.gather(x, ((tl.arange(0, 32) + (32 + ALONG)) % 32)[:, None], 0)
@@ -209,6 +224,12 @@ def in_registers(x: tl.tensor) -> tl.tensor:
     """The same finite values. The result of a dot stays in registers as the left operand of the next."""
     k = tl.arange(0, x.shape[1])
     return tl.dot(x, (k[:, None] == k[None, :]).to(x.dtype)).to(x.dtype)
+
+
+@triton.jit
+def by_rows(x: tl.tensor) -> tl.tensor:
+    """The same values, in the layout of a dot's result."""
+    return tl.dot(tl.zeros((x.shape[0], 16), tl.float16), tl.zeros((16, x.shape[1]), tl.float16), x)
 
 
 @triton.jit

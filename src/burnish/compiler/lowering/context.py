@@ -53,12 +53,20 @@ def broadcast(operand: Any, indices: Sequence[Index], dtype: torch.dtype) -> Exp
 
 
 class Lowering(TorchDispatchMode):
-    def __init__(self, graph: Graph, names: Names, tf32: tuple[bool, bool], packing: Packing | None = None) -> None:
-        """`tf32` says whether fp32 matrix products, and fp32 convolutions, may round their operands to TF32."""
+    def __init__(
+        self,
+        graph: Graph,
+        names: Names,
+        tf32: tuple[bool, bool],
+        packing: Packing | None = None,
+        separates: bool = False,
+    ) -> None:
+        """`tf32` says whether fp32 matrix products, and fp32 convolutions, may round their operands to TF32. With
+        `separates`, a pool takes one dimension after another."""
         super().__init__()
         self.graph, self.names, self.readers = graph, names, graph.readers()
         self.tf32_products, self.tf32_convolutions = tf32
-        self.packing = packing
+        self.packing, self.separates = packing, separates
         self.stages: list[Stage] = []
         self.checked: dict[tuple[Tensor, int], Tensor] = {}  # indices that are known to be within an extent
         self.convolutions: list[Geometry] = []

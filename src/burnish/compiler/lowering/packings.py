@@ -18,6 +18,8 @@ SMALL = 2**18
 """Elements of an input for which packing is not worth its launch."""
 MAX_EXACT_DEPTH = 400
 """The tensor cores truncate as they add, which shows in longer fp32 sums."""
+MIN_WALKED = 2**17
+"""Pixels. With fewer, programs that each take many rows cannot fill the card."""
 MAX_PHASES = 16
 MOST = 3
 CLOSE = 1.3
@@ -64,14 +66,19 @@ class Geometry:
         return math.prod(span.period for span in self.spans)
 
     @property
+    def pixels(self) -> int:
+        """Cells, in all the images."""
+        return self.images * math.prod(span.cells for span in self.spans)
+
+    @property
     def is_depthwise(self) -> bool:
         """Each channel by itself, which is no contraction."""
         return (self.groups > 1 and 1 in (self.channels, self.outputs)) or self.channels == self.outputs == 1
 
-    def microseconds(self, exact: bool) -> float:
+    def microseconds(self, exact: bool, walks: bool) -> float:
         """A rough estimate for a Hopper card: the packing pass, then the slowest of the main loop's three limits."""
         size, last = self.dtype.itemsize, self.spans[-1]
-        cells = self.images * self.groups * math.prod(span.cells for span in self.spans)
+        cells = self.groups * self.pixels
         run = self.width * (last.row_taps if last.gap == 1 else 1)
         runs = self.width * math.prod(span.row_taps for span in self.spans) // run * (3 if exact else 1)
         step = min((64, 32, 16), key=lambda step: math.ceil(run * size / 2 / step) * (step + 12)) * 2 // size
@@ -80,7 +87,9 @@ class Geometry:
         tile = min(power_of_two(wide), 128)
         tiles = cells * math.ceil(wide / tile)
         products = tiles * steps * step * (tile + 32) * size / 7e8
-        copies = tiles * steps * max(step * size + 32, 96) * (1 + tile / 256) / 7e6
+        copies = (
+            tiles * steps * max(step * size + 32, 96) * (1 / self.spans[-2].row_taps if walks else 1 + tile / 256) / 7e6
+        )
         stored = self.images * self.groups * math.prod(span.rows for span in self.spans) * self.width * size
         return stored * (2 if exact else 1) / 1.2e6 + max(products, copies) + tiles * tile / 4e6
 
@@ -91,8 +100,7 @@ def packings(geometry: Geometry, tf32: bool) -> list[Packing | None]:
     if geometry.is_depthwise:
         return [None]
     spans, fp32 = geometry.spans, geometry.dtype == torch.float32
-    pixels = geometry.images * math.prod(span.cells for span in spans)
-    small = pixels * geometry.groups * geometry.channels * math.prod(span.advance for span in spans) <= SMALL
+    small = geometry.pixels * geometry.groups * geometry.channels * math.prod(span.advance for span in spans) <= SMALL
     if not fp32:
         found = _likeliest(geometry, "own")
     elif tf32:
@@ -105,14 +113,29 @@ def packings(geometry: Geometry, tf32: bool) -> list[Packing | None]:
     return [None, *found[:2]] if small or pointwise or (geometry.ready and not fp32) else [*found]
 
 
-def _likeliest(geometry: Geometry, precision: Precision) -> list[Packing]:
-    options = itertools.product(*map(_options, geometry.spans))
+def walking_packings(geometry: Geometry, tf32: bool) -> list[Packing | None]:
+    """Those worth trying with a walk down the rows, in which each row of taps must be one row further on."""
+    usual = packings(geometry, tf32)
+    precision = next((packing.precision for packing in usual if packing), None)
+    if precision is None or len(geometry.spans) < 2 or geometry.pixels < MIN_WALKED:
+        return []
+    found = _likeliest(geometry, precision, walks=True)
+    plain = [packing for packing in found if max(packing.blocks) == 1]  # only these can take a pool with them
+    return list(dict.fromkeys([*[None] * (geometry.ready and None in usual), *found[:1], *plain]))
+
+
+def _likeliest(geometry: Geometry, precision: Precision, walks: bool = False) -> list[Packing]:
+    options = list(map(_options, geometry.spans))
+    if walks:
+        options[-2] = [
+            (1, fold) for block, fold in options[-2] if block == 1 and replace(geometry.spans[-2], fold=fold).rolls
+        ]
     costs = {}
-    for chosen in options:
+    for chosen in itertools.product(*options):
         packing = Packing(tuple(block for block, _ in chosen), tuple(fold for _, fold in chosen), precision)
         packed = geometry.packed(packing)
         if packed.phases <= max(MAX_PHASES, geometry.phases):
-            costs[packing] = packed.microseconds(precision == "exact")
+            costs[packing] = packed.microseconds(precision == "exact", walks)
     ranked = sorted(costs, key=costs.__getitem__)
     by_blocks = {packing.blocks: packing for packing in reversed(ranked)}
     return [

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from burnish.compiler.ir.expr import COMPARISONS, FLOAT, Const, Expr, Tensor, cast, const, op, position
+from burnish.compiler.ir.expr import COMPARISONS, FLOAT, Const, Expr, Tensor, as_index, cast, const, op, position
 from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
 from burnish.problem.tensors import Meta
 
@@ -24,7 +24,15 @@ def elementwise(names: str, function: Callable[..., Expr], operands: int = 1) ->
         return lowering.define(out, value)
 
 
+def _shift_for(x: Expr, y: Expr) -> int:
+    """The shift that divides x by y, as codes are unpacked. Zero if there is none, or if x should stay an index."""
+    divisor = int(y.value) if isinstance(y, Const) and y.dtype != FLOAT and not as_index(x) else 0
+    return divisor.bit_length() - 1 if divisor > 0 and divisor.bit_count() == 1 else 0
+
+
 def _integer_division(x: Expr, y: Expr, mode: str) -> Expr:
+    if (shift := _shift_for(x, y)) and (mode == "floor" or x.dtype == torch.uint8):
+        return op("shift_right", x, shift)
     quotient = op("truncated_div", x, y)
     if mode == "trunc" or x.dtype == torch.uint8:
         return quotient
@@ -50,6 +58,8 @@ def _fmod(x: Expr, y: Expr) -> Expr:
 
 
 def _remainder(x: Expr, y: Expr) -> Expr:
+    if shift := _shift_for(x, y):
+        return x & (2**shift - 1)
     return op("where", _signs_differ(_fmod(x, y), y), _fmod(x, y) + y, _fmod(x, y))
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Scan, Tensor, axes_for, cast, computed_as, const, op, position
-from burnish.compiler.ir.index import Axis, Index, Lookup, constant, unflatten
+from burnish.compiler.ir.index import Axis, Lookup, constant, unflatten
 from burnish.compiler.ir.reductions import State, identity, softmax_shift
 from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
-from burnish.compiler.lowering.movement import At, padded
+from burnish.compiler.lowering.movement import At, padded, replaced
 from burnish.problem.tensors import Meta
 
 
@@ -180,16 +180,19 @@ def _pool(lowering: Lowering, kind: str, out: Meta, x: Tensor, rank: int, geomet
         for place, values in enumerate(geometry)
     )
 
-    def state(at: At, taps: At) -> State:
-        moved: list[Index] = [
-            index * step + tap * gap - pad
-            for index, tap, step, gap, pad in zip(at[-rank:], taps, stride, dilation, padding)
-        ]
-        return (padded(x, [*at[:-rank], *moved], identity(kind, FLOAT)),)
+    def along(source: Tensor, dims: Sequence[int]) -> Tensor:
+        def state(at: At, taps: At) -> State:
+            for dim, tap in zip(dims, taps):
+                at = replaced(at, dim, at[dim] * stride[dim] + tap * dilation[dim] - padding[dim])
+            return (padded(source, at, identity(kind, FLOAT)),)
+
+        shape = [(out if dim in dims else source).shape[dim] for dim in range(-len(out.shape), 0)]
+        return reduce_over(lowering, kind, shape, [kernel[dim] for dim in dims], state)[0]
 
     if not x.meta.dtype.is_floating_point:
         raise Unsupported("pooling of integers")
-    return reduce_over(lowering, kind, out.shape, kernel, state)[0]
+    dims = range(-rank, 0)
+    return functools.reduce(along, [[dim] for dim in dims], x) if lowering.separates else along(x, dims)
 
 
 def _max_pool(rank: int, lowering: Lowering, out: Meta, x: Tensor, *geometry: Any) -> Tensor:

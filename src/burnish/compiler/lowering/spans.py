@@ -84,6 +84,11 @@ class Span:
         return math.ceil(self.taps / self.folded)
 
     @property
+    def rolls(self) -> bool:
+        """Whether a cell reads several packed rows, and the next cell all but the first of them."""
+        return self.row_taps > 1 and self.advance == self.folded * self.gap
+
+    @property
     def _row_step(self) -> int:
         return 1 if self.fold == "none" else self.advance
 

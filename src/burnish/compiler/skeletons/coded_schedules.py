@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from burnish.compiler.product import Product
+from burnish.compiler.skeletons import contraction_schedules
 from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.compiler.tiling import Tiling, power_of_two
 from burnish.device.cards import Card
@@ -21,9 +22,10 @@ class Space:
     fields: int
     swap: bool
     card: Card
+    plain: contraction_schedules.Space | None  # for bytes, which may as well be read as they lie
 
     def tiling(self, oriented: Product, s: ProductSchedule) -> Tiling:
-        return Tiling.plain(oriented, s.m, s.n)
+        return self.plain.tiling(oriented, s) if self.plain and s.fields == 1 else Tiling.plain(oriented, s.m, s.n)
 
     def is_legal(self, s: ProductSchedule) -> bool:
         shared = s.stages * s.k * (2 * s.m + 2 * s.fields * s.n)
@@ -41,9 +43,14 @@ class Space:
                 max(waves * self.card.processors * 64 // m // programs, 1), max(self.k // (4 * k * self.fields), 1)
             )
             found.append(ProductSchedule(m, n, k, warps, 3, swap=self.swap, splits=splits, fields=self.fields))
-        return list(dict.fromkeys(filter(self.is_legal, found)))[:10]
+        own = list(dict.fromkeys(filter(self.is_legal, found)))[:10]
+        if self.plain is None:
+            return own
+        return [*own[:5], *self.plain.seeds[:5]] if self.tokens <= 128 else [*self.plain.seeds, *own[:2]]
 
     def neighbours(self, s: ProductSchedule) -> list[ProductSchedule]:
+        if self.plain and s.fields == 1:
+            return self.plain.neighbours(s)
         near = [
             replace(s, stages=s.stages + 1),
             replace(s, stages=s.stages - 1),

@@ -1,7 +1,7 @@
 """The contraction skeleton: prologue → dots → epilogue, where the epilogue may reduce along either side of the tile."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 import torch
@@ -27,6 +27,7 @@ from burnish.problem.candidate import REPAIR
 
 
 def lower(
+    skeleton: Callable[..., "Contraction"],
     group: ProductGroup,
     operands: Sequence[Operand],
     schedule: ProductSchedule,
@@ -37,7 +38,7 @@ def lower(
 ) -> tuple[list[Kernel], list[Stage]]:
     """The kernel, and the stages that remain to finish what it starts. Later stages read the `needed` members."""
     product = group.product
-    main = _Contraction(
+    main = skeleton(
         group,
         operands,
         schedule,
@@ -60,11 +61,11 @@ def lower(
     plain = replace(
         schedule, persistent=0, lanes=False, tma_store=False, warps=max(schedule.warps, 8 * (schedule.m > 64))
     )
-    repair = _Contraction(group, operands, plain, card, names.fresh(f"{name}{REPAIR}"), main.loop.part)
+    repair = skeleton(group, operands, plain, card, names.fresh(f"{name}{REPAIR}"), main.loop.part)
     return [main.emit(stored, deferred, failed), repair.emit_repair(stored, deferred, failed)], stages
 
 
-class _Contraction:
+class Contraction:
     def __init__(
         self,
         group: ProductGroup,
@@ -83,14 +84,22 @@ class _Contraction:
         self.emitter = Emitter(self.kernel, 2)
         self.loop = MainLoop(self.emitter, product, self.tiling, operands, schedule, card, part)
         self.card, self.exact = card, False
-        side = self.tiling.patch_side
-        self.patches = self.tiling.sides[side] if side is not None and schedule.sweep > 1 else ()
-        self.sweep = Axis("sweep", math.ceil(math.prod(strip.tiles for strip in self.patches) / schedule.sweep))
-        self.sides = [[strip.tile for strip in side if strip not in self.patches] for side in self.tiling.sides]
+        self.patches = self._swept()
+        self.sweep, self.sides = self._grid()
         self.count = math.prod(
             a.extent for a in (*self.sides[0], *self.sides[1], self.sweep, self.loop.part, product.batch)
         )
         self.kernel.programs = min(self.count, card.processors * schedule.persistent or self.count)
+
+    def _swept(self) -> tuple[Strip, ...]:
+        """The strips of the patches that a program goes along."""
+        side = self.tiling.patch_side
+        return self.tiling.sides[side] if side is not None and self.schedule.sweep > 1 else ()
+
+    def _grid(self) -> tuple[Axis, list[list[Axis]]]:
+        """Which sweep a program takes, and which tile along the other strips of each side."""
+        sweep = Axis("sweep", math.ceil(math.prod(strip.tiles for strip in self.patches) / self.schedule.sweep))
+        return sweep, [[strip.tile for strip in side if strip not in self.patches] for side in self.tiling.sides]
 
     def parts(self, reduce: Reduce) -> tuple[int, Index]:
         """How many tiles share a reduction, and which of them this is."""
@@ -127,10 +136,13 @@ class _Contraction:
         self._bind_tile()
         return self._results(stored, deferred, deferred.reductions)
 
+    def _total(self) -> Tile:
+        return self.loop.exact_total() if self.exact else self.loop.fast_total()
+
     def _results(self, stored: Sequence[Member], deferred: Deferred, reductions: Sequence[Reduce]) -> Tile | None:
         """The main loop and the epilogue, which stores those members and reductions. Returns any failures."""
         e, group, loop, failures = self.emitter, self.group, self.loop, None
-        total = loop.exact_total() if self.exact else loop.fast_total()
+        total = self._total()
         if self.schedule.scheme == "split" and not self.exact:
             total, failures = loop.checked(total)
         total = unfolded(e, group, total, {strip: self._size(strip) for strip in self.tiling.strips}, loop.starts)
@@ -152,11 +164,17 @@ class _Contraction:
         e, floor = self.emitter, self.group.floor
         if floor is None:
             return e.define(
-                "(~(tl.abs(tl.sum({})) < float('inf'))).to(tl.int32)", total, name="failure", dims=frozenset()
+                "(~(tl.abs({}) < float('inf'))).to(tl.int32)",
+                e.collapse(total, self._pooled(total), "sum", FLOAT),
+                name="failure",
             )
         peak = e.hold(e.collapse(e.define("tl.abs({})", total), e.patch, "max", FLOAT), FLOAT, floor.axes)
         flags = e.tile(cast(repairs.fails(peak, floor), torch.int32))
-        return e.collapse(flags, flags.dims, "max", torch.int32)
+        return e.collapse(flags, self._pooled(flags), "max", torch.int32)
+
+    def _pooled(self, tile: Tile) -> frozenset[int]:
+        """The dimensions along which failures are merged at once."""
+        return tile.dims
 
     def _locate(self, tile: Tile) -> None:
         e, sides = self.emitter, self.sides
@@ -203,11 +221,11 @@ class _Contraction:
             if strip.reach == strip.block:
                 self._bind(strip, self._first(strip))
 
-    def _failures(self) -> Tile | None:
+    def _failures(self, by_row: bool) -> Tile | None:
         """A variable to gather them in, along a sweep."""
         if self.exact or not self.loop.can_fail:
             return None
-        if self.patches:
+        if not by_row:
             return self.emitter.define("tl.full((), 0, tl.int32)", name="failures", here=True)
         rows = self.loop.sizes[0]
         return self.emitter.define("tl.zeros(({}, 1), tl.int32)", rows, name="failures", dims=frozenset([0]), here=True)
@@ -218,7 +236,7 @@ class _Contraction:
 
     def _sweep_patches(self, stored: Sequence[Member], deferred: Deferred) -> Tile | None:
         """The weights stay on chip while the patches go by."""
-        e, count, failures = self.emitter, math.prod(strip.tiles for strip in self.patches), self._failures()
+        e, count, failures = self.emitter, math.prod(strip.tiles for strip in self.patches), self._failures(False)
         first = e.define("{} * {}", e.index(self.sweep.index), self.schedule.sweep, name="first_patch")
         end = e.define("tl.minimum({} + {}, {})", first, self.schedule.sweep, count, name="end_patch")
         with e.block("range({}, {})", first, end, variable="patch") as number:
@@ -239,7 +257,7 @@ class _Contraction:
         for reduce in dict.fromkeys(wanted):
             by_lane = reduce.over == (n,) and self.schedule.lanes
             running.append(Running(e, reduce, (1, self.loop.sizes[1]) if by_lane else None))
-        failures, first = self._failures(), self._first(strip)
+        failures, first = self._failures(True), self._first(strip)
         end = e.define("{} + {}", first, strip.reach, hint="end_n")
         with e.block("range({}, {}, {})", first, end, self.loop.sizes[1], variable="start_n") as start:
             self._bind(strip, start)

@@ -1,6 +1,7 @@
 """Evaluating nested reductions on tiles of rows, with those that are products of two factors as dots."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -52,6 +53,16 @@ class DotEmitter(Emitter):
             self.failures = self.define(
                 "tl.zeros(({}, 1), tl.int32)", rows, name="failures", dims=frozenset([0]), here=True
             )
+
+    def turn_rows(self, values: Sequence[Expr]) -> None:
+        """A tile whose rows are neighbours in memory has each row spread over all the warps. If it is to be normalised,
+        it first takes the layout of a dot's result, where four threads hold a row."""
+        for reduce in find(Reduce, *values):
+            for load in find(Load, *reduce.state) if reduce.axes <= self.bindings.keys() - self.twins.keys() else ():
+                across = any(scale == 1 and self.row in atom.axes for atom, scale in load.offset.terms)
+                whole = reduce.over[0] in load.axes and load.axes <= self.bindings.keys() and load.dtype == FLOAT
+                if across and whole and not find(Reduce, *reduce.state) and self.recall(load) is None:
+                    self.remember(load, self.define("by_rows({})", self.tile(load), name=load.tensor.name))
 
     def _address(self, load: Load) -> tuple[Tile, Tile | None]:
         """Vectors are read again for each tile. Kept from one to the next, like weights, they would fill registers."""

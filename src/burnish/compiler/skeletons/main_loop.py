@@ -47,6 +47,7 @@ class ProductSchedule:
     tma_store: bool = False
     apart: bool = False  # whether leading phases get tiles of their own, which skip the taps that they do not use
     fields: int = 1  # how many blocks of K one word of quantised weights holds
+    rolls: bool = False  # whether a sweep walks down the rows of a convolution, and loads each just once
 
     def depth(self, k: int) -> int:
         """How much of K one program covers."""
@@ -252,11 +253,31 @@ class MainLoop:
         scale, bias = (e.value(x) if isinstance(x, Const) else e.stored_as(x, dtype) for x in (form.scale, form.bias))
         return e.define("half_fma({}, {}, {})", tile, scale, bias, name="weights")
 
+    def _steps(self, taps: Sequence[Axis]) -> list[tuple[Tile, dict[Axis, Index]]]:
+        """The start of each block along the runs, at each place along these taps."""
+        points = itertools.product(*(map(constant, range(tap.extent)) for tap in taps))
+        starts = range(0, self.tiling.run.extent, self.schedule.k)
+        return [(literal(start), dict(zip(taps, point))) for point in points for start in starts]
+
+    def rolled(self, sums: Sequence[Tile]) -> list[Tile]:
+        """Each of the sums has met one more row of the input than the one before it, and the last is that of the row
+        that is bound. They all take the next, which also starts a new one."""
+        rolling, side = self.tiling.rolling, self.tiling.patch_side
+        assert rolling is not None and side is not None
+
+        def block(own: int, start: Tile, taps: Mapping[Axis, Index], row: int) -> Tile:
+            at = {**taps, rolling: constant(len(sums) if own == side else row)}
+            return self._block_of(self.operands[own].halves[0], own, start, at)
+
+        totals: list[Tile | None] = [None, *sums]
+        for row in reversed(range(len(totals))):
+            for start, taps in self._steps([tap for tap in self.tiling.taps if tap is not rolling]):
+                totals[row] = self._dot(block(0, start, taps, row), block(1, start, taps, row), totals[row], "total")
+        return list(filter(None, totals))
+
     def _unrolled_total(self) -> Tile:
         """Triton pipelines only the innermost loop, and that should be the sweep."""
-        taps, starts = self.tiling.taps, range(0, self.tiling.run.extent, self.schedule.k)
-        points = itertools.product(*(map(constant, range(tap.extent)) for tap in taps))
-        steps = [self._factors(literal(start), dict(zip(taps, point))) for point in points for start in starts]
+        steps = [self._factors(start, taps) for start, taps in self._steps(self.tiling.taps)]
         total = None
         if self.schedule.scheme == "split":  # the small terms seed the first step, which saves a tile of registers
             for left, right in steps:

@@ -120,12 +120,7 @@ class Packer:
 
         word: Expr = const(0, torch.int32)
         for field in range(codes.fields):
-            code = op(
-                "where",
-                inside(k(field), product.k.extent),
-                cast(rewrite(codes.value, {product.k: k(field)}), torch.int32),
-                0,
-            )
+            code = op("where", inside(k(field), product.k.extent), rewrite(codes.stored, {product.k: k(field)}), 0)
             word |= op("shift_left", code, field * WORD_BITS // codes.fields)
         word = rewrite(word, {step: along.index // block, place: along.index % block})
         axes = (product.batch, product.m, along)

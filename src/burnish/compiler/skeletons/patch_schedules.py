@@ -86,10 +86,14 @@ class Space:
     def _steps(self, s: ProductSchedule) -> int:
         return math.prod(self.windows.taps) * math.ceil(self.windows.run / s.k)
 
+    def _loads(self, s: ProductSchedule) -> int:
+        """Blocks of pixels for one tile."""
+        return self._steps(s)
+
     def _shared_bytes(self, s: ProductSchedule) -> int:
         weights, pixels = (size * s.k * self.itemsize for size in self._sizes(s))
         if s.sweep > 1:  # the epilogue's own buffer cannot reuse the others
-            return self._steps(s) * (weights + s.stages * pixels) + s.m * s.n
+            return self._steps(s) * weights + self._loads(s) * s.stages * pixels + s.m * s.n
         return s.stages * (weights + pixels) + s.m * s.n * 2 * bool(s.persistent)
 
     def _registers(self, s: ProductSchedule) -> int:
@@ -103,7 +107,8 @@ class Space:
     def _persistent(self, s: ProductSchedule) -> ProductSchedule:
         return replace(s, persistent=max(self._fit(replace(s, persistent=1)), 1))
 
-    def is_legal(self, s: ProductSchedule) -> bool:
+    def _fits(self, s: ProductSchedule) -> bool:
+        """Whether the tile suits the product and the card."""
         windows, (weights, pixels), channels = self.windows, self._sizes(s), self._channels(s)
         if min(s.m, s.n, s.k) < 16 or channels < 1:
             return False
@@ -121,13 +126,15 @@ class Space:
             and self._shared_bytes(s) <= self.card.shared_bytes - 2048
             and self._registers(s) <= 255
             and (not s.apart or (phases < math.prod(windows.phase_box(False)) and weights >= 64))
-            and (
-                s.sweep == 1 or (self._steps(s) <= MAX_UNROLLED_STEPS and not s.apart and s.sweep <= self._counts(s)[1])
-            )
-            and (
-                not s.persistent or (s.sweep == 1 and not s.apart and math.prod(self._counts(s)) > self.card.processors)
-            )
         )
+
+    def is_legal(self, s: ProductSchedule) -> bool:
+        if not self._fits(s):
+            return False
+        if s.sweep > 1:
+            short = self._steps(s) <= MAX_UNROLLED_STEPS
+            return short and not (s.apart or s.persistent) and s.sweep <= self._counts(s)[1]
+        return not s.persistent or (not s.apart and math.prod(self._counts(s)) > self.card.processors)
 
     def cycles(self, s: ProductSchedule) -> float:
         """On one multiprocessor of a Hopper card."""
@@ -140,7 +147,8 @@ class Space:
         skipped = sum(block < period for block, period in zip(phase_box, windows.periods)) * self.can_fail * s.apart
         steps, row = self._steps(s) * 0.75**skipped, s.k * self.itemsize
         products = steps * row * s.m * (s.n + 20) / 4096 * (1 if s.m >= 64 else 2)
-        copies = steps * (pixels + weights * (s.sweep == 1)) * (row + 24) / (48 if self.copies else 12)
+        blocks = pixels * self._loads(s) / self._steps(s) + weights * (s.sweep == 1)
+        copies = steps * blocks * (row + 24) / (48 if self.copies else 12)
         held = [
             cells * block if block == period else 1 for cells, block, period in zip(box, phase_box, windows.periods)
         ]
@@ -160,9 +168,11 @@ class Space:
             + serial
         )
 
+    def _depths(self) -> list[int]:
+        return sorted({min(size // self.itemsize, max(power_of_two(self.windows.run), 16)) for size in (128, 64, 32)})
+
     def _candidates(self) -> Iterator[ProductSchedule]:
-        depths = {min(size // self.itemsize, max(power_of_two(self.windows.run), 16)) for size in (128, 64, 32)}
-        for (m, n, warps), k, swap, apart in itertools.product(_TILES, sorted(depths), (False, True), (False, True)):
+        for (m, n, warps), k, swap, apart in itertools.product(_TILES, self._depths(), (False, True), (False, True)):
             for stages in (2, 3, 4):
                 base = ProductSchedule(m, n, k, warps, stages, swap=swap, apart=apart)
                 yield from (base, self._persistent(base), replace(base, sweep=SWEEP))
@@ -172,11 +182,14 @@ class Space:
         """The best depth of pipeline for each of the likeliest forms."""
         best: dict[ProductSchedule, ProductSchedule] = {}
         for schedule in sorted(filter(self.is_legal, self._candidates()), key=self.cycles):
-            best.setdefault(replace(schedule, stages=0, k=0, persistent=schedule.persistent > 0), schedule)
+            loops = {"persistent": schedule.persistent > 0, "sweep": min(schedule.sweep, 2)}
+            best.setdefault(replace(schedule, stages=0, k=0, **loops), schedule)
         kinds = collections.Counter[object]()  # the model is rough, so each further seed of a kind counts as slower
 
         def handicapped(s: ProductSchedule) -> float:
-            kinds.update(own := [("swap", s.swap), ("loop", s.sweep, s.persistent > 0), ("size", s.m * s.n // s.warps)])
+            kinds.update(
+                own := [("swap", s.swap), ("loop", s.sweep > 1, s.persistent > 0), ("size", s.m * s.n // s.warps)]
+            )
             return self.cycles(s) * 1.04 ** sum(kinds[kind] for kind in own)
 
         return sorted(best.values(), key=handicapped)[:SEEDS]

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from burnish.compiler import support
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.tiles import Kernel, Tile
+from burnish.compiler.fusion import Member
 from burnish.compiler.inlining import unrolled
 from burnish.compiler.ir.expr import Expr, Load, Reduce, Stage, Tensor, find, indices_of, op, rewrite
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.reductions import softmax_shift
 from burnish.compiler.online import in_one_pass, peak_of, so_far
+from burnish.compiler.pieces import in_pieces, is_padded
 from burnish.compiler.skeletons import repairs
 from burnish.compiler.skeletons.dots import DotEmitter, Operands, dot_dtype
 from burnish.compiler.skeletons.operands import Packer
@@ -37,22 +39,25 @@ class StreamSchedule:
     parts: int = 1  # how many programs share the streamed axis
     persistent: int = 0  # how many programs on each multiprocessor loop over all the rows, keeping narrow weights
     tma: bool = True
+    pieces: bool = False  # whether whole axes that would be much padded are held as two blocks each
 
 
 class Passes:
     """A group's values, with the axes that are streamed and the reductions along them in the order that they end."""
 
-    def __init__(self, group: StreamGroup, needed: Container[Tensor], whole: int) -> None:
+    def __init__(self, group: StreamGroup, needed: Container[Tensor], whole: int, pieces: bool) -> None:
         self.group = group
         self.operands: Operands = {}
         stored = [member for tensor, member in group.members.items() if tensor in needed]
-        reductions = find(Reduce, *(member.value for member in stored))
-        self.axes = list(dict.fromkeys([group.column, *(reduce.over[0] for reduce in reductions)]))
-        self.dots = [(r.over[0], other) for r in reductions for other in r.axes.intersection(self.axes)]
+        self._survey(stored, [group.column])
         self.streamed: list[Axis] = []
         for axis in sorted(self.axes, key=lambda axis: -axis.extent):
             if axis.extent > whole and not any(axis in pair and set(pair) & set(self.streamed) for pair in self.dots):
                 self.streamed.append(axis)
+        self.padded = [axis for axis in self.axes if axis not in self.streamed and is_padded(axis)]
+        for axis in self.padded * pieces:
+            stored, halves = in_pieces(stored, axis)
+            self._survey(stored, [*(other for other in self.axes if other is not axis), *halves])
         values = in_one_pass([member.value for member in stored], group.row, self.streamed)
         self.stored = [replace(member, value=value) for member, value in zip(stored, values)]
         depths: dict[Reduce, int] = {}
@@ -67,6 +72,11 @@ class Passes:
             depth(reduce)
         keys = dict.fromkeys(sorted(((level, r.over[0]) for r, level in depths.items()), key=lambda key: key[0]))
         self.loops = [[r for r, level in depths.items() if (level, r.over[0]) == key] for key in keys]
+
+    def _survey(self, stored: Sequence[Member], known: Sequence[Axis]) -> None:
+        reductions = find(Reduce, *(member.value for member in stored))
+        self.axes: list[Axis] = list(dict.fromkeys([*known, *(reduce.over[0] for reduce in reductions)]))
+        self.dots = [(r.over[0], other) for r in reductions for other in r.axes.intersection(self.axes)]
 
     def split_factors(self, names: Names, kept: set[Tensor]) -> list[Stage]:
         """Stages that store the right factor of each plain fp32 dot as fp16 halves."""
@@ -94,7 +104,7 @@ class Passes:
         """The streamed axis, if programs can each take a part of it and be merged."""
         if self.group.column in self.streamed:
             return None if any(loop[0].over[0] is self.group.column for loop in self.loops) else self.group.column
-        if self.group.has_siblings:
+        if self.group.has_siblings or self.group.column not in self.axes:
             return None
         simple = len(self.loops) == 1 and all(reduce.kind in ("sum", "max", "min") for reduce in self.loops[0])
         root = next(iter(self.group.members.values())).value
@@ -138,7 +148,7 @@ class _Stream:
         self.part = part or Axis("part", math.ceil(shared.extent / self.share) if shared else 1)
         self.tiles = (self.rows.tile, self.part, *self.group.fixed[::-1])
         self.count = math.prod(axis.extent for axis in self.tiles)
-        results = ", ".join(member.stage.target.name for member in passes.stored)
+        results = ", ".join(dict.fromkeys(member.stage.target.name for member in passes.stored))
         summary = f"Computes {results} through {len(passes.dots)} dots, storing nothing between them."
         self.kernel = Kernel(name, summary, min(self.count, card.processors * schedule.persistent or self.count))
         self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
@@ -155,6 +165,8 @@ class _Stream:
         size = e.constant("BLOCK_M", self.rows.block)
         e.bind_block(row, 0, size, e.index(self.rows.first), row.extent % self.rows.block != 0)
         e.begin_tile()
+        if self.rows.block >= 64:
+            e.turn_rows([member.value for member in self.passes.stored])
         for loop in self.passes.loops:
             self._reduce(loop)
         for reduce, place in parts.items():

@@ -29,11 +29,13 @@ def schedules(passes_for: Callable[[int], Passes], itemsize: int, card: Card) ->
         for place, ((block, step, warps), stages) in enumerate(itertools.product(tiles, (3, 2))):
             schedule = StreamSchedule(block, step if passes.streamed else MIN_DOT, warps, stages, whole)
             registers, shared = _needs(passes, schedule, itemsize)
+            if passes.padded:
+                registers, shared = (registers + 13) * 3 // 4, shared * 3 // 4
             over = max(registers / 230, shared / (card.shared_bytes - 4096), 1)
             fit = max(min(card.shared_bytes // (shared + 1024), 65536 // (32 * warps * registers)), 1)
             cost = (1 + 0.02 * place + 0.1 * (whole != 128) + 0.15 * (fit * warps < 8)) * over**6
             for variant, factor in _spreads(passes, schedule, fit, itemsize, card):
-                ranked.setdefault(variant, cost * factor)
+                ranked.setdefault(replace(variant, pieces=bool(passes.padded) and variant.parts == 1), cost * factor)
     best: dict[StreamSchedule, StreamSchedule] = {}
     for schedule in sorted(ranked, key=ranked.__getitem__):
         best.setdefault(replace(schedule, stages=0), schedule)
@@ -88,6 +90,7 @@ def neighbours(s: StreamSchedule) -> list[StreamSchedule]:
         replace(s, stages=s.stages + 1),
         replace(s, stages=s.stages - 1),
         replace(s, tma=not s.tma),
+        replace(s, pieces=False),
         replace(s, persistent=s.persistent + 1) if s.parts == 1 else replace(s, parts=s.parts * 2),
         replace(s, persistent=0, parts=max(s.parts // 2, 2) if s.parts > 1 else 1),
     ]
