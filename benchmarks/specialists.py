@@ -2,10 +2,12 @@
 
     python benchmarks/specialists.py attention_softcap_window
 
-It needs a GPU, and liger-kernel for Liger's. Several may run at once: they take turns on the card. Each specialist gets
-its weights repacked and its block mask built beforehand, untimed.
+It needs a GPU, liger-kernel for Liger's, and helion for Helion's. Several may run at once: they take turns on the card.
+Each specialist gets its weights repacked and its block mask built beforehand, untimed. Helion tunes its kernels for
+HELION_AUTOTUNE_BUDGET_SECONDS, or else until it is done.
 """
 
+import contextlib
 import functools
 import json
 import runpy
@@ -22,6 +24,8 @@ from burnish.errors import describe
 from burnish.judge.timing import race
 from burnish.runtime.binding import tensors_in
 from burnish.store.store import default_home
+
+LOCK = default_home() / "gpu-0.lock"
 
 
 def flex_window(problem, model):
@@ -58,6 +62,15 @@ def liger_loss(problem, model):
     return functools.partial(LigerFusedLinearCrossEntropyLoss(reduction="none"), model.head.weight.detach())
 
 
+def helion(name):
+    def make(problem, model):
+        import helion_kernels
+
+        return functools.partial(getattr(helion_kernels, name), *map(torch.Tensor.detach, model.parameters()))
+
+    return make
+
+
 def pytorch_int4(problem, model):
     packed = torch._convert_weight_to_int4pack(model.packed << 4 | model.packed >> 4, 8)
     scales = model.scales[..., 0].T
@@ -84,7 +97,8 @@ def grouped_matmul(problem, model):
 SPECIALISTS = {
     "attention_softcap_window": {"FlexAttention": flex_window},
     "attention_pair_bias": {"FlexAttention": gated(flex_bias), "SDPA": gated(sdpa_bias)},
-    "add_rmsnorm": {"Liger": liger_norm},
+    "add_rmsnorm": {"Liger": liger_norm, "Helion": helion("add_rmsnorm")},
+    "softmax_wide": {"Helion": helion("capped_softmax")},
     "linear_cross_entropy": {"Liger": liger_loss},
     "int4_linear": {"PyTorch's int4 matmul": pytorch_int4},
     "moe": {"PyTorch's grouped matmul": grouped_matmul},
@@ -106,8 +120,9 @@ def main(name):
         row = {"problem": name, "specialist": label, "card": torch.cuda.get_device_name()}
         try:
             calls = {"burnish": ours, "theirs": functools.partial(make(problem, model), *inputs)}
-            results = {side: call() for side, call in calls.items()}
-            with exclusive(default_home() / "gpu-0.lock"):
+            with exclusive(LOCK) if label == "Helion" else contextlib.nullcontext():  # its first call times kernels
+                results = {side: call() for side, call in calls.items()}
+            with exclusive(LOCK):
                 for side, timing in zip(calls, race(list(calls.values()), "cuda", 0.4, both_ways=True)):
                     row[side] = {"seconds": timing.seconds, "from_eager": distance(results[side], model(*inputs))}
         except Exception as error:
