@@ -49,7 +49,7 @@ def follower_of(group: ProductGroup, later: Sequence[Stage], kept: Container[Ten
     mapping: dict[Axis, Index] = {}
     for dim, (held, *wanted) in enumerate(zip(member.place.indices, *(load.indices for load in reads))):
         if held.atom in (rows.axis, columns.axis) and (slide := _slide(wanted)):
-            slides[held.atom] = dim, slide  # type: ignore[index]
+            slides[held.atom] = dim, slide
         elif len(set(wanted)) == 1 and isinstance(axis := wanted[0].atom, Axis) and axis.extent == target.shape[dim]:
             mapping[axis] = held
         elif target.shape[dim] > 1:

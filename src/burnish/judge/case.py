@@ -27,6 +27,8 @@ POOLED_DRAWS = 16
 """The most that are drawn when one cannot decide."""
 MAX_KEPT_BYTES = 2**27
 """A draw up to this size is kept for the next candidate."""
+MAX_KEPT_EXAMPLE_BYTES = 2**33
+"""The same for the example, on which far more candidates are tried."""
 MAX_COUNTERS = 4096
 
 
@@ -151,7 +153,8 @@ class Case:
         draw.reference = self._run(self.reference, draw)
         self._consult_oracle(draw)
         tensors = binding.tensors_in([draw.tensors, draw.inputs, draw.reference, draw.exact])
-        if trial.shape is None or (count == 1 and sum(t.numel() * t.element_size() for t in tensors) <= MAX_KEPT_BYTES):
+        most = MAX_KEPT_BYTES if trial.shape else MAX_KEPT_EXAMPLE_BYTES
+        if count == 1 and sum(t.numel() * t.element_size() for t in tensors) <= most:
             self._kept[trial.name, count] = draw
         return draw
 

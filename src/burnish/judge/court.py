@@ -151,6 +151,7 @@ class Court:
 
     def _case(self, scope: Scope | None) -> Case:
         if scope is None:
+            self.regions.clear()
             return self.whole
         inner = scope.region.graph
         if inner.digest not in self.regions:

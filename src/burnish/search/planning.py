@@ -173,14 +173,12 @@ class Planner:
         return new.seconds < 0.98 * old.seconds
 
     def _tf32(self, region: Region) -> tuple[bool, bool]:
-        """cuDNN may not use TF32 where it is allowed, as with few channels. A kernel must then do without it too."""
+        """cuDNN may not use TF32 where it is allowed, as with few channels or with groups. Nor may a kernel, then."""
         if not self.workshop.timed:  # nor does the reference on a CPU
             return False, False
         products, convolutions = self.survey.tf32
-        metas = region.graph.metas
-        kernels = [metas[node.args[1].name] for node in region.graph.nodes if node.op.startswith("conv")]
-        thin = any(kernel.dtype == torch.float32 and min(kernel.shape[:2]) < 16 for kernel in kernels)
-        if convolutions and (thin or region.nodes[-1].op in LAYERS):
+        own = [node for node in region.graph.nodes if node.op.startswith("conv") or node.op in LAYERS]
+        if convolutions and any(region.graph.metas[node.outputs[0]].dtype == torch.float32 for node in own):
             error = self.judge.try_out(Scope(self.graph, region), source.as_pytorch(region.graph)).reference_error
             convolutions = error is None or error > FP32_ERROR
         return products, convolutions

@@ -88,6 +88,7 @@ def _needs(passes: Passes, s: StreamSchedule, itemsize: int) -> tuple[int, int]:
 def neighbours(s: StreamSchedule) -> list[StreamSchedule]:
     near = [
         replace(s, stages=s.stages + 1),
+        replace(s, stages=s.stages + 2),
         replace(s, stages=s.stages - 1),
         replace(s, tma=not s.tma),
         replace(s, pieces=False),
