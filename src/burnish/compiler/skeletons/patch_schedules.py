@@ -182,8 +182,8 @@ class Space:
         """The best depth of pipeline for each of the likeliest forms."""
         best: dict[ProductSchedule, ProductSchedule] = {}
         for schedule in sorted(filter(self.is_legal, self._candidates()), key=self.cycles):
-            loops = {"persistent": schedule.persistent > 0, "sweep": min(schedule.sweep, 2)}
-            best.setdefault(replace(schedule, stages=0, k=0, **loops), schedule)
+            persistent, sweep = schedule.persistent > 0, min(schedule.sweep, 2)
+            best.setdefault(replace(schedule, stages=0, k=0, persistent=persistent, sweep=sweep), schedule)
         kinds = collections.Counter[object]()  # the model is rough, so each further seed of a kind counts as slower
 
         def handicapped(s: ProductSchedule) -> float:
