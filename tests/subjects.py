@@ -9,8 +9,9 @@ from burnish.device.cards import TARGETS, card_of
 from burnish.graph import rewrites, source
 from burnish.graph.capture import capture
 from burnish.graph.execute import bind, observed
-from burnish.judge import draws, runners
+from burnish.judge import across, draws, runners
 from burnish.judge.case import Case
+from burnish.problem import varying
 from burnish.problem.problem import Instance, Settings
 from burnish.runtime import binding
 
@@ -22,10 +23,13 @@ SPECIAL = (draws.EXAMPLE, draws.TRIALS[-1])
 
 
 class Subject:
-    def __init__(self, model, *inputs, card=CARD, tf32=False):
+    def __init__(self, model, *inputs, card=CARD, tf32=False, dynamic=None):
+        """`dynamic` gives the dimensions of each input that vary, as `torch.export` takes them."""
         model = binding.as_module(model).to(DEVICE)
         self.inputs = [tensor.to(DEVICE) for tensor in inputs]
         instance = Instance(model, tuple(self.inputs), {}, Settings(device=DEVICE))
+        if dynamic:
+            instance.shapes = varying.from_dims(dict(enumerate(self.inputs)), dict(enumerate(dynamic)))
         captured = capture(instance)
         known = {key: tensor.detach() for key, tensor in binding.named_tensors(model).items()} | captured.constants
         graph = captured.graph
@@ -36,10 +40,9 @@ class Subject:
         self.card, self.tf32 = card, (False, tf32)
         self._cut(self.graph)
         state = list(graph.state.values())
-        fixed = dict.fromkeys(captured.constants, "fixed")
-        self.case = Case(
-            self.graph, runners.of_model(instance, state, instance.call), self.tensors, state, self.inputs, fixed
-        )
+        reference, fixed = runners.of_model(instance, state, instance.call), dict.fromkeys(captured.constants, "fixed")
+        self.case = Case(self.graph.at(), reference, self.tensors, state, self.inputs, fixed)
+        self.calls = list(across.calls(self.graph, self.case, []))
 
     def _cut(self, graph):
         self.layout = regions_of(graph)
@@ -101,7 +104,8 @@ class Subject:
             return lambda inputs: plan.run(packed, tensors, inputs)
 
         with torch.no_grad():
-            return self.case.check(runner, trials)
+            verdict = self.case.check(runner, trials)
+            return across.check(verdict, self.case, runner, self.calls, trials=[draws.SIGNED])
 
     def assert_right(self, candidate=None, trials=QUICK, constant=False):
         """With `constant`, a program whose output is all zeros is allowed."""

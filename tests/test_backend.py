@@ -90,14 +90,30 @@ def test_an_existing_optimizer_trains_it():
     assert not fast.training
 
 
-def test_changing_sizes_are_counted_or_refused(monkeypatch):
-    monkeypatch.setattr("burnish.torch_private.inductor", lambda graph, examples: graph.forward)
+def test_one_tuning_serves_many_sizes_forward_and_backward():
+    model = nn.Sequential(nn.Linear(12, 20), nn.Tanh(), nn.Flatten(0, 1), nn.LayerNorm(20)).to(DEVICE)
+    fast = compiled(model)
+    for length in (3, 2, 16, 7):
+        x = torch.randn(2, length, 12, device=DEVICE)
+        torch._dynamo.mark_dynamic(x, 1)
+        got, expected = (torch.autograd.grad(own(x).sin().sum(), [*model.parameters()]) for own in (fast, model))
+        torch.testing.assert_close(got, expected)
+    assert generated() == ["forward", "backward"]
+
+
+def test_a_size_that_outgrows_its_range_is_tuned_again():
+    def scaled(x, count):
+        return x.softmax(-1) / count + torch.arange(count, device=x.device).sum()
+
+    fast = torch.compile(scaled, backend="burnish", dynamic=True, options=OPTIONS)
+    for rows, count in ((2, 3), (8, 16), (9, 2), (30, 16), (4, 0)):
+        x = torch.randn(rows, 5, device=DEVICE)
+        torch.testing.assert_close(fast(x, count), scaled(x, count))
+    assert [own.result.interface["sizes"][0]["high"] for own in outcomes[:2]] == [8, 64]
+
+
+def test_an_unknown_option_is_named():
     x = torch.randn(5, device=DEVICE)
-    with pytest.warns(burnish.FallbackWarning, match="sizes change"):
-        assert torch.equal(torch.compile(lambda x: x * 2 + 1, backend="burnish", dynamic=True)(x), x * 2 + 1)
-    assert [own.result for own in outcomes] == [None]
-    with pytest.raises(Exception, match="Burnish cannot take a graph"):
-        torch.compile(lambda x: x * 3 + 1, backend="burnish", dynamic=True, options={"strict": True})(x)
     with pytest.raises(Exception, match="no option 'budgte'"):
         compiled(lambda x: x * 4, budgte=3)(x)
 
@@ -109,6 +125,9 @@ def test_a_graph_that_cannot_be_read_goes_to_inductor():
     x = torch.rand(5, device=DEVICE)
     with pytest.warns(burnish.FallbackWarning, match="conditional"):
         torch.testing.assert_close([compiled(branching)(own) for own in (x, -x)], [x.sin(), x.cos()])
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="Burnish cannot take a graph"):
+        compiled(branching, strict=True)(x)
 
 
 def test_pytorchs_own_containers_are_compiled_too():

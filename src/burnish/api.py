@@ -21,7 +21,7 @@ from burnish.errors import BurnishError
 from burnish.graph.capture import NotCapturable, capture
 from burnish.judge.foreign.finding import Finding
 from burnish.package import writer
-from burnish.problem import pickling
+from burnish.problem import pickling, varying
 from burnish.problem.candidate import digest
 from burnish.problem.live import LiveProblem
 from burnish.problem.problem import Domain, Instance, Precision, blamed_on
@@ -57,11 +57,13 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
         return training.optimize(wrapped, args, kwargs, options)
     if folder := options.output and Path(options.output):
         writer.replaceable_files(folder)
-    instance = Instance(wrapped, args, kwargs, settings)
+    instance = varying.described(Instance(wrapped, args, kwargs, settings), options.dynamic, options.examples)
     result = search(_name(model), instance, _content_key(instance), options)
     if folder:
         writer.write(folder, settings, None, result, markdown(result))
-    fast = module.finish(model, result.winner, kernels_of(result), options.inplace, options.strict)
+    fast = module.finish(
+        model, result.winner, kernels_of(result), options.inplace, options.strict, bool(instance.sizes)
+    )
     _results[fast] = result
     return fast
 
@@ -179,6 +181,7 @@ def _content_key(instance: Instance) -> str | None:
         captured.nesting,
         constants,
         call,
+        [[tensor.shape for tensor in inputs] for inputs in instance.examples],
         binding.fingerprint(instance.model),
         instance.settings.anywhere,
     )

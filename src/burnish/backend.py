@@ -5,27 +5,34 @@ one. Each is a problem of its own, and is tuned when it first meets real values.
 nothing that follows from them is kept between calls.
 """
 
+import math
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from burnish import torch_private
+from burnish.compiler.tiling import power_of_two
 from burnish.errors import BurnishError
 from burnish.graph import source
-from burnish.graph.capture import NotCapturable, read_calls
+from burnish.graph.capture import Captured, NotCapturable, read_calls
+from burnish.graph.graph import Graph
 from burnish.problem.candidate import digest
 from burnish.problem.problem import Domain, Instance
+from burnish.problem.sizes import PREFIX, Range
 from burnish.runtime import binding, guards, module
 from burnish.runtime.replay import Run
 from burnish.search.live import Options, kernels_of, search, settings_for
 from burnish.search.result import Result
 
 OPTIONS = ("budget", "strict", "target", "progress")
+MAX_GROWTH = 64
+"""A bound on a size that is further off than this factor is a library's limit, and not the user's range."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +57,8 @@ def backend(
     chosen = Options(**options or {})
     if module.disabled():
         return graph.forward
-    if any(isinstance(example, torch.SymInt | torch.SymFloat) for example in examples):
-        _fall_back("whole", "its sizes change from call to call, and kernels are made for fixed ones", chosen)
+    if any(isinstance(example, torch.SymFloat) for example in examples):
+        _fall_back("whole", "a float among its inputs changes from call to call", chosen)
         return torch_private.inductor(graph, examples)
     return torch_private.split_by_autograd(graph, examples, lambda kind, calls: _Tuned(kind, calls, chosen))
 
@@ -63,47 +70,114 @@ def _fall_back(kind: str, reason: str, options: Options) -> None:
     warnings.warn(f"A graph goes to Inductor: {reason}.", guards.FallbackWarning, stacklevel=2)
 
 
+@dataclass(frozen=True)
+class _Symbol:
+    """A size that Dynamo lets vary, and where a call shows it."""
+
+    name: str
+    place: int
+    dim: int | None  # None if the input is the size itself
+    low: float
+    high: float
+
+    def value(self, inputs: list[Any]) -> int:
+        return inputs[self.place] if self.dim is None else inputs[self.place].shape[self.dim]
+
+    def range_around(self, value: int, generous: bool) -> Range:
+        """Dynamo seldom knows how far it goes. Models' limits tend to be powers of two, and seldom below 256."""
+        high = power_of_two(value)
+        if generous:
+            high = self.high if self.high <= MAX_GROWTH * value else max(high, min(4 * high, 256))  # type: ignore[assignment]
+        return Range(PREFIX + self.name, int(max(self.low, 1)), int(min(high, self.high)), value)
+
+
 class _Tuned:
-    """A graph of ATen calls, which is tuned on its first call."""
+    """A graph of ATen calls, which is tuned on its first call, and again whenever a size outgrows its range."""
 
     def __init__(self, kind: str, calls: fx.GraphModule, options: Options) -> None:
         self.kind, self.calls, self.options = kind, calls, options
-        self.run: Run | None = None
+        given = enumerate(node.meta.get("val") for node in calls.graph.find_nodes(op="placeholder"))
+        found = ((place, *pair) for place, value in given for pair in torch_private.symbols_in(value).items())
+        self.symbols = list({name: _Symbol(name, place, *facts) for place, name, facts in found}.values())
+        self.tuned: tuple[list[float], Run] | None = None  # with the largest value of each symbol that it takes
         self.lock = threading.Lock()
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        if self.run is None:
+        values = [symbol.value(inputs) for symbol in self.symbols]
+        if min(values, default=1) < 1:  # an integer that is no size
+            return self.calls(*inputs)
+        if (run := self._for(values)) is None:
             with self.lock, torch_private.outside_dispatch_modes():
-                self.run = self.run or self._tune(inputs)
-        return self.run(inputs)
+                if (run := self._for(values)) is None:
+                    _, run = self.tuned = self._tune(inputs, values)
+        return run(inputs)
 
-    def _tune(self, inputs: list[Any]) -> Run:
-        try:
-            run = self._searched(inputs)
-        except (NotCapturable, BurnishError) as error:
-            _fall_back(self.kind, str(error).rstrip("."), self.options)
-            run = None
-        if run is None:
-            compiled = torch_private.inductor_of_calls(self.calls, inputs)
-            return lambda inputs: compiled(*inputs)
-        return run
+    def _for(self, values: list[int]) -> Run | None:
+        tuned = self.tuned
+        return tuned[1] if tuned and all(map(operator.le, values, tuned[0])) else None
 
-    def _searched(self, inputs: list[Any]) -> Run | None:
+    def _tune(self, inputs: list[Any], values: list[int]) -> tuple[list[float], Run]:
+        """If the model cannot take a generous range, it gets a tight one."""
+        run, reason = None, ""
+        for ranges in dict.fromkeys(self._ranges(values, generous) for generous in (True, False)):
+            try:
+                run, reason = self._searched(inputs, ranges), ""
+                break
+            except (NotCapturable, BurnishError) as error:
+                reason = str(error).rstrip(".")
+        if reason:
+            _fall_back(self.kind, reason, self.options)
+        if run is not None:
+            return [own.high for own in ranges], run
+        # Dynamo has closed its guards, so Inductor's kernels for sizes that vary need guards of their own.
+        compiled = torch.compile(self.calls) if values else torch_private.inductor_of_calls(self.calls, inputs)
+        return [math.inf] * len(values), lambda inputs: compiled(*inputs)
+
+    def _ranges(self, values: list[int], generous: bool) -> tuple[Range, ...]:
+        """None shrinks."""
+        ranges = (symbol.range_around(value, generous) for symbol, value in zip(self.symbols, values))
+        before = self.tuned[0] if self.tuned else values
+        return tuple(replace(own, high=int(max(own.high, high))) for own, high in zip(ranges, before))
+
+    def _searched(self, inputs: list[Any], ranges: Sequence[Range]) -> Run | None:
         """None where Inductor does best."""
-        graph, constants = read_calls(self.calls)
-        function, tensors = source.as_function(graph), [tensor.detach() for tensor in (*inputs, *constants)]
+        graph, constants = read_calls(self.calls, {own.name: span.size for own, span in zip(self.symbols, ranges)})
+        graph, tensors_of = _on_tensors(graph, inputs, constants)
+        function, tensors = source.as_function(graph), [tensor.detach() for tensor in tensors_of(inputs)]
         if not any(t.numel() for t in tensors) or sum(not node.is_view for node in graph.nodes) < 2:
-            return lambda inputs: function(*inputs, *constants)  # nothing to fuse, as between many graph breaks
+            return lambda inputs: self.calls(*inputs)  # nothing to fuse, as between many graph breaks
         if len({tensor.device for tensor in tensors}) > 1:
             raise NotCapturable("its inputs are on several devices")
-        fixed: dict[str, Domain] = dict.fromkeys(graph.inputs[len(inputs) :], "fixed")
+        fixed: dict[str, Domain] = dict.fromkeys(graph.inputs[len(tensors) - len(constants) :], "fixed")
         model = binding.Function(function)
         instance = Instance(model, tuple(tensors), {}, settings_for(model, tensors, self.options.precision, fixed))
+        if graph.sizes:  # export cannot be told of dimensions that are products of others
+            instance.captured = Captured(graph, {}, "")
+            instance.shapes = tuple(graph.metas[name].shape for name in graph.inputs)
         key = digest(graph.digest, [tensor.tolist() for tensor in constants], instance.settings.anywhere)
         result = search(f"the {self.kind} graph", instance, key, self.options)
         outcomes.append(Outcome(self.kind, result))
         kernels = kernels_of(result)
         if kernels and kernels.runs_on(tensors[0].device):
             run = module.unguarded(model, kernels, tensors[0].device)
-            return lambda inputs: run([*inputs, *constants])
-        return None if result.winner == "torch.compile" else lambda inputs: function(*inputs, *constants)
+            return lambda inputs: run(tensors_of(inputs))
+        return None if result.winner == "torch.compile" else lambda inputs: function(*tensors_of(inputs))
+
+
+def _on_tensors(
+    graph: Graph, inputs: list[Any], constants: list[torch.Tensor]
+) -> tuple[Graph, Callable[[list[Any]], list[torch.Tensor]]]:
+    """The graph without the integer inputs that its tensors' shapes show, and what makes its inputs of a call's."""
+    numbers = {name for name, value in zip(graph.inputs, inputs) if not isinstance(value, torch.Tensor)}
+    if not numbers:
+        return graph, lambda inputs: [*inputs, *constants]
+    shown = replace(graph, inputs=tuple(name for name in graph.inputs if name not in numbers)).size_places
+    hidden = {(own.size,) for own in graph.sizes if own.name not in shown}
+    kept = [name for name in graph.inputs if name not in numbers or graph.metas[name].shape in hidden]
+    places = [place for place, name in enumerate(graph.inputs[: len(inputs)]) if name in kept]
+    device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), "cpu")
+
+    def tensor(value: Any) -> torch.Tensor:
+        return value if isinstance(value, torch.Tensor) else torch.zeros(value, dtype=torch.bool, device=device)
+
+    return replace(graph, inputs=tuple(kept)), lambda inputs: [*(tensor(inputs[at]) for at in places), *constants]

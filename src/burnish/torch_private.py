@@ -5,7 +5,7 @@ The exception is `burnish.runtime`, which is copied into packages and so imports
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,45 @@ def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if result is NotImplemented and op in decomposition_table:
         return decomposition_table[op](*args, **kwargs)
     return result
+
+
+class Symbols:
+    """Integers that meta tensors can have as sizes, each within a range. PyTorch reasons about them as if above one."""
+
+    def __init__(self, ranges: Mapping[str, tuple[int, int]]) -> None:
+        self.named: dict[str, torch.SymInt] = {}
+        if not ranges:
+            return
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        self.known = ShapeEnv(duck_shape=False)
+        for name, (low, high) in ranges.items():
+            hint = max(high, 3)
+            symbol = self.known.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
+            self.known.constrain_symbol_range(symbol, max(low, 2), hint)
+            self.named[name] = self.known.create_symintnode(symbol, hint=hint)  # type: ignore[assignment]
+
+    def dispatching(self) -> contextlib.AbstractContextManager[Any]:
+        """Only the meta functions that are written in Python take them."""
+        from torch._dispatch.python import enable_python_dispatcher
+
+        return enable_python_dispatcher() if self.named else contextlib.nullcontext()
+
+    def are_pinned(self) -> bool:
+        """Whether PyTorch has assumed that one of them equals something."""
+        return bool(self.named) and any(guard.expr.is_Equality for guard in self.known.guards)
+
+
+def symbols_in(value: Any) -> dict[str, tuple[int | None, float, float]]:
+    """Those that a traced integer is, or that are dimensions of a traced tensor: each with its dimension, and with its
+    bounds as far as Dynamo knows them."""
+    found = {}
+    for dim, size in enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]:
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+            bounds = size.node.shape_env.bound_sympy(size.node.expr)
+            found[str(size)] = dim, float(bounds.lower), float(bounds.upper)
+    return found
 
 
 def inductor_options(options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:

@@ -19,6 +19,10 @@ def optimize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], op
     for name in ("output", "domains", *["precision"] * (options.precision != "default")):
         if getattr(options, name):
             raise BurnishError(f"Training cannot be combined with the option {name}.")
+    if options.examples or options.dynamic:
+        raise BurnishError(
+            "Training takes no dynamic or examples. Its sizes vary as the backend's do, once they change."
+        )
     chosen = {name: getattr(options, name) for name in backend.OPTIONS}
     fast = model if options.inplace else object.__new__(type(model))
     object.__setattr__(fast, "__dict__", vars(model))  # so the two share their mode and attributes as well

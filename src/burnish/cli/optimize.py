@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from burnish.cli import shared
+from burnish.errors import BurnishError
 from burnish.judge.workers import Nursery
 from burnish.search import budget as budgets
 
@@ -28,6 +29,10 @@ def optimize(
         str | None, typer.Option(help="With no GPU, write untimed kernels for h100, a100, rtx4090...")
     ] = None,
     overrides: shared.Overrides = None,
+    dynamic: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=LOW..HIGH", help="A module constant that is a size, which may vary in that range."),
+    ] = None,
     dtype: shared.Dtype = None,
     evaluate: shared.Eval = False,
     train: Annotated[
@@ -50,7 +55,9 @@ def optimize(
 
     seconds = budgets.seconds(budget)
     settings = shared.settings(device or ("cpu" if target else None), dtype, evaluate, precision, domains)
-    task = shared.problem(problem, overrides, settings)
+    task = shared.problem(problem, overrides, settings, dynamic)
+    if train and dynamic:
+        raise BurnishError("--train takes no --dynamic. Its sizes vary as the backend's do, once they change.")
     if train:
         options = Options(budget=seconds, target=target, output=output, domains=settings.domains)
         return _for_training(task, replace(options, precision=settings.precision), as_json)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -78,7 +79,19 @@ def settings(
     )
 
 
-def problem(given: str | Path, overrides: Sequence[str] | None, settings: "Settings") -> "FileProblem":
+def ranges(texts: Sequence[str] | None) -> dict[str, tuple[int, int]]:
+    found = {}
+    for text in texts or ():
+        match = re.fullmatch(r"\s*(\w+)\s*=\s*(\d+)\s*\.\.\s*(\d+)\s*", text)
+        if not match or not 1 <= int(match[2]) < int(match[3]):
+            raise BurnishError(f"--dynamic takes NAME=LOW..HIGH, such as batch=1..64, not {text!r}.")
+        found[match[1]] = int(match[2]), int(match[3])
+    return found
+
+
+def problem(
+    given: str | Path, overrides: Sequence[str] | None, settings: "Settings", dynamic: Sequence[str] | None = None
+) -> "FileProblem":
     """A missing file, a syntax error or an unknown constant is reported here, before any worker loads it."""
     from burnish.problem import hubs
     from burnish.problem.python_file import FileProblem
@@ -87,7 +100,9 @@ def problem(given: str | Path, overrides: Sequence[str] | None, settings: "Setti
     name, path = Path(given).stem, Path(given)
     if hubs.is_named(str(given)):
         name, path = str(given), hubs.problem_file(str(given), Store().home)
-    found = FileProblem(name=name, path=path, overrides=pairs("--set", overrides), settings=settings)
+    found = FileProblem(
+        name=name, path=path, overrides=pairs("--set", overrides), settings=settings, dynamic=ranges(dynamic)
+    )
     found.parse()
     return found
 

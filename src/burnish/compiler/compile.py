@@ -38,7 +38,8 @@ class Coverage:
 
     def __call__(self, node: Node) -> bool:
         if node.op in LAYERS:
-            return layers.fits(self.graph, node) and self.graph.metas[node.outputs[0]].device == self.device
+            result = self.graph.metas[node.outputs[0]]
+            return not result.varies and layers.fits(self.graph, node) and result.device == self.device
         metas = [self.graph.metas.get(name) for name in (*node.reads, *node.outputs)]
         anonymous = node.renamed({name: str(place) for place, name in enumerate((*node.reads, *node.outputs))})
         key = digest(anonymous, metas, [name in self.lowering.readers for name in node.outputs])

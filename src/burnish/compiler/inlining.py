@@ -26,6 +26,7 @@ from burnish.compiler.ir.reductions import COMBINERS, merged
 from burnish.compiler.product import MIN_DEPTH, as_product, digits_in
 from burnish.compiler.windows import sliding_axes
 from burnish.graph.graph import Names
+from burnish.problem.sizes import varies
 from burnish.problem.tensors import Meta
 
 MAX_NODES = 200
@@ -45,7 +46,7 @@ def simplify(program: Program, names: Names, unrolls: bool = True, walks: bool =
     for stage in live(program.stages, program.outputs):
         for load in stage.loads:
             readers[load.tensor].append(stage)
-        if frozen and stage.target not in written | program.outputs and _only_reads(stage, frozen):
+        if frozen and stage.target not in written | program.outputs and stage.follows_from(frozen):
             frozen.add(stage.target)
 
     inlined: dict[Tensor, Stage] = {}
@@ -93,10 +94,6 @@ def simplify(program: Program, names: Names, unrolls: bool = True, walks: bool =
     return Program(live(stages, program.outputs), program.outputs, frozenset(frozen))
 
 
-def _only_reads(stage: Stage, tensors: set[Tensor]) -> bool:
-    return all(load.tensor in tensors for load in stage.loads)
-
-
 def live(stages: Sequence[Stage], outputs: Iterable[Tensor]) -> tuple[Stage, ...]:
     defined = {stage.target for stage in stages if not stage.at}
     needed, kept = set(outputs), []
@@ -134,7 +131,7 @@ def _worth_storing(stage: Stage, uses: list[Stage], frozen: set[Tensor], kept: d
 def unrolled(stage: Stage, products: Container[Tensor] = ()) -> Stage:
     """Write out a short reduction or a small window, unless a contraction's tile can do it in place."""
     reduce = stage.reduction
-    if not isinstance(reduce, Reduce) or reduce.extent > MAX_TAPS:
+    if not isinstance(reduce, Reduce) or reduce.extent > MAX_TAPS or varies(reduce.extent):
         return stage
     if reduce.extent >= MIN_DEPTH and (_step_of_taps(stage) not in (1, 2) or as_product(stage)):
         return stage

@@ -8,6 +8,7 @@ from burnish.compiler.ir.expr import Expr, Reduce, rewrite, rewriter
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.reductions import merged
 from burnish.compiler.tiling import power_of_two
+from burnish.problem.sizes import varies
 
 MIN_PIECE = 32
 """For the larger one."""
@@ -16,7 +17,7 @@ MIN_PIECE = 32
 def is_padded(axis: Axis) -> bool:
     """By a quarter of its block, or more."""
     block = power_of_two(axis.extent)
-    return block >= 2 * MIN_PIECE and block // 2 + 1 < axis.extent <= block * 3 // 4
+    return not varies(axis.extent) and block >= 2 * MIN_PIECE and block // 2 + 1 < axis.extent <= block * 3 // 4
 
 
 def in_pieces(members: Sequence[Member], axis: Axis) -> tuple[list[Member], list[Axis]]:

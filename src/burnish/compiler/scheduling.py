@@ -41,6 +41,7 @@ from burnish.compiler.tiling import Tiling
 from burnish.compiler.windows import WindowGroup
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
+from burnish.problem.sizes import largest, typical
 
 Schedule = RowsSchedule | ProductSchedule | WindowSchedule | StreamSchedule | SegmentSchedule | loop.LoopSchedule
 S = TypeVar("S", bound=Schedule)
@@ -65,6 +66,10 @@ def _touched(stage: Stage) -> list[Tensor]:
     return [*(load.tensor for load in stage.loads), *[stage.target] * bool(stage.at)]
 
 
+def _in_numbers(schedule: S) -> S:
+    return replace(schedule, **{name: largest(value) for name, value in vars(schedule).items()})  # type: ignore[arg-type]
+
+
 class Scheduler:
     def __init__(self, card: Card, wanted: Mapping[str, Schedule], names: Names, form: Form) -> None:
         self.card, self.wanted, self.names, self.form = card, wanted, names, form
@@ -86,7 +91,7 @@ class Scheduler:
             elif stage not in streamed and (product := as_product(stage)):
                 packings = self._plan(product, ordered[place + 1 :], kept, frozen)
             for packing in packings:
-                if program.frozen and all(load.tensor in frozen for load in packing.loads):
+                if program.frozen and packing.follows_from(frozen):
                     frozen.add(packing.target)
                 stages.append(packing)
             stages.append(stage)
@@ -170,13 +175,14 @@ class Scheduler:
         plain = contraction_schedules.space_for(product, epilogue, self.card)
         for swap, own in enumerate((product, product.swapped()) * (product.dtype.itemsize == 2)):
             if codes := codes_in(own.left, own.m, own.k, frozen):
-                sizes, rival = (own.m.extent, own.n.extent, own.k.extent), plain if codes.bits == 8 else None
+                sizes, rival = (own.m.extent, typical(own.n.extent), own.k.extent), plain if codes.bits == 8 else None
                 return coded_schedules.Space(*sizes, codes.fields, bool(swap), self.card, rival)
         return plain
 
     def _choose(self, key: str, seeds: Sequence[S], neighbours: Callable[[S], Sequence[S]]) -> S:
+        seeds = list(map(_in_numbers, seeds))
         schedule: Any = self.wanted.get(key) or seeds[0]
-        self.menus[key] = Menu(schedule, seeds, neighbours(schedule))
+        self.menus[key] = Menu(schedule, seeds, list(map(_in_numbers, neighbours(schedule))))
         return schedule
 
     def _drain(self, stages: list[Stage], kept: set[Tensor], tuned: bool) -> list[Kernel]:

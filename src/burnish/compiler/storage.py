@@ -1,12 +1,12 @@
 """How intermediate results are stored: cut to the part that is read, laid out like the output, or not at all."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 from burnish.compiler.ir.expr import Expr, Load, Program, Reduce, Stage, Tensor, axes_for, indices_of
 from burnish.compiler.product import as_product
 from burnish.graph.graph import Names
+from burnish.problem.sizes import varies
 from burnish.problem.tensors import Meta
 
 MAX_RECOMPUTED_DEPTH = 1024
@@ -26,6 +26,7 @@ def fitted(program: Program) -> Program:
             continue
         shape = tuple(min(max(1, *(r.indices[dim].bounds[1] + 1 for r in reads)), n) for dim, n in enumerate(old.shape))
         shape = shape if as_product(stage) else old.shape  # rows that share a kernel must keep their number
+        shape = tuple(size if varies(size, new) else new for size, new in zip(old.shape, shape))
         meta = _laid_out(shape, old.meta, model if len(model.shape) == len(shape) else old.meta)
         if (meta.shape, meta.strides) != (old.shape, old.meta.strides):
             axes = stage.axes if shape == old.shape else axes_for(shape)
@@ -38,8 +39,7 @@ def _laid_out(shape: tuple[int, ...], old: Meta, model: Meta) -> Meta:
     order = sorted(range(len(shape)), key=lambda dim: (-model.strides[dim], model.shape[dim] == 1))
     if any(model.shape[dim] == 1 < shape[dim] for dim in order):  # the model says nothing of that dimension
         order = sorted(range(len(shape)), key=lambda dim: -old.strides[dim])
-    strides = (math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape)))
-    return Meta(shape, tuple(strides), old.dtype)
+    return Meta.dense(shape, old.dtype).in_order(order)
 
 
 def _reading(stage: Stage, old: Tensor, new: Tensor) -> Stage:

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 from burnish.compiler.ir.expr import Load, Stage, Tensor, find
 from burnish.compiler.ir.index import Axis, Index
+from burnish.problem.sizes import varies
 
 MIN_TAPS = 3
 
 
 @functools.lru_cache(1024)
 def sliding_axes(stage: Stage) -> frozenset[Axis]:
-    """Those along which a stage with no reduction has a window."""
+    """Those along which a stage with no reduction has a window. Only its first size may vary."""
+    if varies(*stage.target.shape[1:], *(size for load in stage.loads for size in load.tensor.shape[1:])):
+        return frozenset()
     loads: dict[Tensor, list[Load]] = collections.defaultdict(list)
     for load in stage.loads if stage.reduction is None and stage.at is None else ():
         if any(lookup.checked for index in load.indices for lookup in index.lookups()):
@@ -21,7 +24,7 @@ def sliding_axes(stage: Stage) -> frozenset[Axis]:
         loads[load.tensor] += [load] * (len(find(Load, load)) == 1)  # not where data says
     dims = (set(dim) for taps in loads.values() if len(taps) >= MIN_TAPS for dim in zip(*(tap.indices for tap in taps)))
     moving = (frozenset().union(*(index.axes for index in dim)) for dim in dims if len(dim) > 1)
-    return frozenset().union(*(axes for axes in moving if len(axes) == 1))
+    return frozenset().union(*(axes for axes in moving if len(axes) == 1 and not varies(*(a.extent for a in axes))))
 
 
 @dataclass(frozen=True)

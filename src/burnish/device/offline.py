@@ -63,7 +63,7 @@ def preload_driver() -> None:
 
 
 def _compiled(
-    candidate: Candidate, weights: Mapping[str, Meta], state: Mapping[str, Meta], inputs: Sequence[Meta]
+    candidate: Candidate, weights: Mapping[str, Meta], state: Mapping[str, Meta | int], inputs: Sequence[Meta]
 ) -> tuple[list[Any], list[Any]]:
     """The kernels that `prepare` would launch, and those that `run` would."""
     import triton
@@ -77,12 +77,13 @@ def _compiled(
         plan = candidate.load()
         packed = plan.prepare({name: meta.empty() for name, meta in weights.items()})
         preparing = len(compiled)
-        plan.run(packed, {name: meta.empty() for name, meta in state.items()}, [meta.empty() for meta in inputs])
+        given = {name: value.empty() if isinstance(value, Meta) else value for name, value in state.items()}
+        plan.run(packed, given, [meta.empty() for meta in inputs])
     return compiled[:preparing], compiled[preparing:]
 
 
 def load_ahead(
-    candidate: Candidate, weights: Mapping[str, Meta], state: Mapping[str, Meta], inputs: Sequence[Meta]
+    candidate: Candidate, weights: Mapping[str, Meta], state: Mapping[str, Meta | int], inputs: Sequence[Meta]
 ) -> None:
     """In a process that has a GPU, do the host's share of the first launches, which needs no turn on the card."""
     for kernel in itertools.chain(*_compiled(candidate, weights, state, inputs)):
@@ -93,7 +94,7 @@ def compile_for(
     card: Card,
     candidate: Candidate,
     weights: Mapping[str, Meta],
-    state: Mapping[str, Meta],
+    state: Mapping[str, Meta | int],
     inputs: Sequence[Meta],
     launchers: bool,
 ) -> list[Resources]:

@@ -1,9 +1,10 @@
 """From a model to a `Graph`, through `torch.export`."""
 
+import contextlib
 import operator
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from burnish.errors import describe
 from burnish.graph.graph import Graph, Names, Node, Ref
+from burnish.problem import sizes
 from burnish.problem.problem import Instance
-from burnish.problem.tensors import Meta
+from burnish.problem.tensors import Meta, tiled
 from burnish.runtime import binding
 from burnish.torch_private import HigherOrderOperator, OpOverload, pytree
 
@@ -48,18 +50,22 @@ class _Call(nn.Module):
 
 
 def capture(instance: Instance) -> Captured:
-    # Export takes one tensor passed twice for a single input.
-    inputs = tuple(tensor.detach() for tensor in instance.inputs)
+    if instance.captured:
+        return instance.captured
+    inputs, varying = _for_export(instance)
     nestings: list[str] = []
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             # An empty table makes the graph functional and keeps operators such as attention whole.
-            program = torch.export.export(_Call(instance, nestings.append), inputs, strict=False).run_decompositions({})
+            call = _Call(instance, nestings.append)
+            program = torch.export.export(call, inputs, dynamic_shapes=varying, strict=False).run_decompositions({})
     except Exception as error:
         raise NotCapturable(f"torch.export failed with {describe(error, 200)}") from error
 
-    reader = _Reader(program.graph_module, Names())
+    given = program.graph.find_nodes(op="placeholder")[len(program.graph_signature.input_specs) - len(inputs) :]
+    pairs = (pair for node, shape in zip(given, instance.shapes) for pair in zip(node.meta["val"].shape, shape))
+    reader = _Reader(program.graph_module, Names(), {str(symbol): size for symbol, size in pairs})
     own = binding.named_tensors(instance.model)
     arguments = binding.by_name(binding.positional_names(instance.model), instance.args, instance.kwargs)
     hints = iter(name for name, value in arguments.items() for _ in binding.tensors_in(value))
@@ -95,29 +101,51 @@ def capture(instance: Instance) -> Captured:
     state = {name: weights.pop(name) for name in list(weights) if name in written}
     if any(key in constants or key.startswith("<") for key in state.values()):
         raise NotCapturable("the model writes to a tensor that is not one of its attributes")
-    graph = Graph(tuple(input_names), weights, state, tuple(reader.nodes), tuple(outputs), reader.metas)
+    graph = Graph(tuple(input_names), weights, state, tuple(reader.nodes), tuple(outputs), reader.metas, instance.sizes)
     graph = _write_in_place(graph).pruned()
     return Captured(
         graph, {key: value for key, value in constants.items() if key in graph.weights.values()}, nestings[0]
     )
 
 
-def read_calls(calls: fx.GraphModule) -> tuple[Graph, list[torch.Tensor]]:
-    """A graph of ATen calls; and the tensors that it holds, which become its last inputs."""
-    reader = _Reader(calls, Names())
+def _for_export(instance: Instance) -> tuple[tuple[torch.Tensor, ...], Any]:
+    """The inputs, and which of their dimensions vary. Export takes one tensor passed twice for a single input, and a
+    dimension of one for a fixed one."""
+    inputs = tuple(tensor.detach() for tensor in instance.inputs)
+    if not instance.sizes:
+        return inputs, None
+    dims = {own.size: torch.export.Dim(own.name, min=own.low, max=max(own.high, 3)) for own in instance.sizes}
+    varying = tuple({dim: dims[size] for dim, size in enumerate(shape) if size in dims} for shape in instance.shapes)
+    shapes = ([max(n, 2) if dim in own else n for dim, n in enumerate(x.shape)] for x, own in zip(inputs, varying))
+    return tuple(map(tiled, inputs, shapes)), (varying,)
+
+
+def read_calls(calls: fx.GraphModule, known: Mapping[str, Any]) -> tuple[Graph, list[torch.Tensor]]:
+    """A graph of ATen calls; and the tensors that it holds, which become its last inputs. `known` gives the size for
+    each of its symbols. An input that is one becomes a vector of that length."""
+    reader = _Reader(calls, Names(), known)
     held = {node: operator.attrgetter(node.target)(calls) for node in calls.graph.find_nodes(op="get_attr")}
     inputs = tuple(reader.define(node, node.name) for node in (*calls.graph.find_nodes(op="placeholder"), *held))
     if not all(isinstance(value, torch.Tensor) for value in held.values()):
         raise NotCapturable("it holds a graph of its own, as a conditional does")
+    device = next((meta.device for meta in reader.metas.values()), "cpu")
+    for node, name in zip(calls.graph.find_nodes(op="placeholder"), inputs):
+        if (size := reader.size(node.meta.get("val"))) is not None:
+            reader.values[node], reader.metas[name] = size, Meta.dense((size,), torch.bool, device)
     if not all(name in reader.metas for name in inputs):
-        raise NotCapturable("one of its inputs is not a dense tensor of a fixed size")
-    outputs = reader.read()
-    return Graph(inputs, {}, {}, tuple(reader.nodes), outputs, reader.metas), list(held.values())
+        raise NotCapturable("one of its inputs is not a dense tensor of a known size")
+    outputs, ranges = reader.read(), tuple(sorted(sizes.ranges_in(known.values())))
+    graph = Graph(inputs, {}, {}, tuple(reader.nodes), outputs, reader.metas, ranges)
+    return _write_in_place(graph).pruned() if ranges else graph, list(held.values())
 
 
 def ignores_mode(instance: Instance, graph: Graph) -> bool:
     """Whether the graph is the same in training and in evaluation mode. Too slow to find out for a large one."""
-    if len(graph.nodes) > 100 or any("batch_norm" in node.op or "dropout" in node.op for node in graph.nodes):
+    if (
+        instance.captured
+        or len(graph.nodes) > 100
+        or any("batch_norm" in node.op or "dropout" in node.op for node in graph.nodes)
+    ):
         return False
     modules = list(instance.model.modules())
     try:
@@ -138,8 +166,9 @@ def _is_same(first: torch.Tensor, second: Any) -> bool:
 class _Reader:
     """Turns the calls of an FX graph into nodes."""
 
-    def __init__(self, module: fx.GraphModule, names: Names) -> None:
-        self.module, self.names = module, names
+    def __init__(self, module: fx.GraphModule, names: Names, known: Mapping[str, Any]) -> None:
+        """`known` says what PyTorch's symbols stand for."""
+        self.module, self.names, self.known = module, names, known
         self.values: dict[fx.Node, Any] = {}
         self.nodes: list[Node] = []
         self.metas: dict[str, Meta] = {}
@@ -156,10 +185,16 @@ class _Reader:
 
     def _name(self, hint: str, example: Any) -> str:
         name = self.names.fresh(hint)
-        plain = isinstance(example, torch.Tensor) and example.layout == torch.strided
-        if plain and all(type(size) is int for size in (*example.shape, *example.stride())):
-            self.metas[name] = Meta.of(example)
+        if isinstance(example, torch.Tensor) and example.layout == torch.strided:
+            with contextlib.suppress(ValueError):  # its shape depends on values
+                self.metas[name] = Meta.of(example).resized(lambda size: sizes.from_torch(size, self.known))
         return name
+
+    def size(self, example: Any) -> Any:
+        """None unless it is an integer that follows from the inputs' shapes."""
+        with contextlib.suppress(ValueError):
+            return sizes.from_torch(example, self.known) if isinstance(example, torch.SymInt) else None
+        return None
 
     def read(self) -> tuple[Any, ...]:
         """Read every call, and return the outputs."""
@@ -173,7 +208,7 @@ class _Reader:
     def _subgraph(self, module: Any) -> Graph:
         if not isinstance(module, fx.GraphModule):
             raise NotCapturable(f"the graph holds a {type(module).__name__}")
-        inner = _Reader(module, self.names)
+        inner = _Reader(module, self.names, {})
         inputs = tuple(inner.define(node, node.name) for node in module.graph.find_nodes(op="placeholder"))
         outputs = inner.read()
         if not isinstance(module.graph.output_node().args[0], (list, tuple)):
@@ -196,6 +231,9 @@ class _Reader:
             self.values[node] = args[0][args[1]]
             return
         example, hint = node.meta.get("val"), re.sub(r"(_default)?(_\d+)?$", "", node.name)
+        if (size := self.size(example)) is not None:
+            self.values[node] = size
+            return
         unpacks = isinstance(example, (list, tuple))
         if isinstance(example, (list, tuple)):
             outputs = tuple(self._name(hint, item) for item in example)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from burnish.graph.graph import Graph, Node, Ref, map_refs, names_in, resolve
+from burnish.problem.sizes import typical
 from burnish.problem.tensors import Meta
 
 Step = Callable[[Node, tuple[Any, ...], dict[str, Any]], Any]
@@ -56,7 +57,9 @@ def observed(graph: Graph, values: Mapping[str, Any]) -> Graph:
     metas = dict(graph.metas)
 
     def record(pairs: Iterable[tuple[str, Any]]) -> None:
-        metas.update((name, Meta.of(value)) for name, value in pairs if name in metas and value is not None)
+        for name, value in pairs:
+            if name in metas and value is not None:
+                metas[name] = _laid_out_as(metas[name], Meta.of(value))
 
     def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = call(node, args, kwargs)
@@ -64,17 +67,20 @@ def observed(graph: Graph, values: Mapping[str, Any]) -> Graph:
         return result
 
     record(values.items())
-    execute(graph, values, step)
+    execute(graph.at(), values, step)
     return replace(graph, metas=metas)
+
+
+def _laid_out_as(estimate: Meta, real: Meta) -> Meta:
+    """Where sizes vary, a run shows only the order of the dimensions."""
+    if not estimate.varies:
+        return real
+    if all(size == 1 or typical(a) == b for size, a, b in zip(real.shape, estimate.strides, real.strides)):
+        return estimate
+    return estimate.in_order(sorted(range(len(real.shape)), key=lambda dim: (-real.strides[dim], real.shape[dim] == 1)))
 
 
 def values_of(graph: Graph, values: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
     """Run only as much of the graph as it takes to compute the named values."""
     end = max((place + 1 for place, node in enumerate(graph.nodes) if set(node.outputs) & set(names)), default=0)
     return list(execute(replace(graph, nodes=graph.nodes[:end], outputs=tuple(map(Ref, names))).pruned(), values))
-
-
-def on_meta(graph: Graph, node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A node's arguments, as tensors without values."""
-    args, kwargs = map_refs((node.args, dict(node.kwargs)), lambda ref: graph.metas[ref.name].empty())
-    return args, kwargs | ({"device": torch.device("meta")} if "device" in node.named else {})

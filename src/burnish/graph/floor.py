@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.utils.flop_counter import FlopCounterMode
 
 from burnish.device.ceilings import Ceilings
-from burnish.graph.execute import call, on_meta
+from burnish.graph.execute import call
 from burnish.graph.graph import Graph, Node, Ref, names_in
+from burnish.graph.stand_ins import StandIns
+from burnish.problem.sizes import typical
 
 CONTRACTIONS = frozenset(
     """linear matmul mm bmm mv dot addmm addmv baddbmm einsum cdist convolution conv1d conv2d conv3d
@@ -29,6 +31,7 @@ class Work:
 
 def work_of(graph: Graph) -> Work:
     """It knows no algebra, masks or serial dependences, so a kernel can honestly land on either side."""
+    graph = graph.at()
     readers, metas = graph.readers(), graph.metas
 
     def touched(name: str) -> int:
@@ -50,15 +53,20 @@ def work_of(graph: Graph) -> Work:
 
 def contraction_seconds(nodes: Iterable[Node], graph: Graph, ceilings: Ceilings) -> float:
     """To compute their products on the tensor cores and store them. Kernels can fuse most of what is left."""
-    found = [(flops, graph.metas[node.outputs[0]].nbytes) for node in nodes if (flops := flops_of(graph, node))]
+    found = [
+        (flops, typical(graph.metas[node.outputs[0]].nbytes)) for node in nodes if (flops := flops_of(graph, node))
+    ]
     return sum(ceilings.floor(0, flops, 0) + ceilings.floor(nbytes, 0, 0) for flops, nbytes in found)
 
 
 def flops_of(graph: Graph, node: Node) -> int:
+    """At the example's sizes."""
     if node.op not in CONTRACTIONS or not all(name in graph.metas for name in (*node.reads, *node.outputs)):
         return 0
+    metas = {name: graph.metas[name] for name in (*node.reads, *node.outputs)}
+    graph = replace(graph, nodes=(node,), outputs=(), metas=metas).at()
     if node.op == "cdist":
         return 2 * graph.metas[node.outputs[0]].numel * graph.metas[node.reads[0]].shape[-1]
     with FlopCounterMode(display=False) as counter, contextlib.suppress(RuntimeError):
-        call(node, *on_meta(graph, node))
+        call(node, *StandIns(graph).arguments(graph.nodes[0]))
     return counter.get_total_flops()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from burnish.problem.candidate import digest
+from burnish.problem.sizes import PREFIX, Range, Size
 from burnish.problem.tensors import Meta
 from burnish.torch_private import OpOverload, named_arguments, writes_arguments
 
@@ -22,15 +23,18 @@ class Ref:
     name: str
 
 
-def map_refs(argument: Any, function: Callable[[Ref], Any]) -> Any:
-    if isinstance(argument, Ref):
+def _mapped(kind: type, argument: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(argument, kind):
         return function(argument)
     if isinstance(argument, (list, tuple)):
-        items = [map_refs(item, function) for item in argument]
+        items = [_mapped(kind, item, function) for item in argument]
         return items if isinstance(argument, list) else tuple(items)
     if isinstance(argument, dict):
-        return {key: map_refs(item, function) for key, item in argument.items()}
+        return {key: _mapped(kind, item, function) for key, item in argument.items()}
     return argument
+
+
+map_refs, map_sizes = functools.partial(_mapped, Ref), functools.partial(_mapped, Size)
 
 
 def names_in(argument: Any) -> list[str]:
@@ -65,6 +69,13 @@ class Node:
     @functools.cached_property
     def reads(self) -> list[str]:
         return names_in((self.args, dict(self.kwargs)))
+
+    @property
+    def varies(self) -> bool:
+        """Whether a size that varies is among its arguments."""
+        found: list[Size] = []
+        map_sizes((self.args, dict(self.kwargs)), found.append)
+        return bool(found)
 
     @property
     def overload(self) -> OpOverload | None:
@@ -117,6 +128,7 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Any, ...]
     metas: Mapping[str, Meta] = field(default_factory=dict)  # of tensors whose shape does not depend on values
+    sizes: tuple[Range, ...] = ()  # those that vary; shapes, arguments and outputs may be written in them
 
     @functools.cached_property
     def digest(self) -> str:
@@ -132,10 +144,33 @@ class Graph:
         return {self.metas[name].device for name in self.names() if name in self.metas and name not in self.weights}
 
     @property
-    def arguments(self) -> tuple[dict[str, Meta], dict[str, Meta], list[Meta]]:
+    def arguments(self) -> tuple[dict[str, Meta], dict[str, Meta | int], list[Meta]]:
         """The weights, state and inputs that a candidate for it is given."""
         weights, state = ({key: self.metas[name] for name, key in own.items()} for own in (self.weights, self.state))
-        return weights, state, [self.metas[name] for name in self.inputs]
+        return weights, {**state, **self.example_sizes}, [self.metas[name] for name in self.inputs]
+
+    @property
+    def example_sizes(self) -> dict[str, int]:
+        return {own.name: own.example for own in self.sizes}
+
+    @property
+    def size_places(self) -> dict[str, tuple[int, int]]:
+        """The input and the dimension that show each size. A region may need some that none of its inputs shows."""
+        shapes = [self.metas[name].shape if name in self.metas else () for name in self.inputs]
+        shown = {size: (place, shape.index(size)) for place, shape in reversed([*enumerate(shapes)]) for size in shape}
+        return {own.name: shown[own.size] for own in self.sizes if own.size in shown}
+
+    def at(self, values: Mapping[str, int] | None = None) -> "Graph":
+        """With fixed sizes: these, or the example's. Only such a graph can be run."""
+        if not self.sizes:
+            return self
+
+        def fixed(argument: Any) -> Any:
+            return map_sizes(argument, lambda size: size.at(values or {}))
+
+        nodes = tuple(replace(node, args=fixed(node.args), kwargs=fixed(dict(node.kwargs))) for node in self.nodes)
+        metas = {name: meta.resized(fixed) for name, meta in self.metas.items()}
+        return replace(self, nodes=nodes, outputs=fixed(self.outputs), metas=metas, sizes=())
 
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}
@@ -177,7 +212,7 @@ class Names:
 
     def fresh(self, hint: str) -> str:
         stem = re.sub(r"[\W_]+", "_", hint, flags=re.ASCII).strip("_")
-        if not stem or stem[0].isdigit():
+        if not stem or stem[0].isdigit() or f"{stem}_".startswith(PREFIX):
             stem = f"t{stem}"
         name = stem
         while name in self.taken or keyword.iskeyword(name):

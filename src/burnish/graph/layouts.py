@@ -1,6 +1,5 @@
 """Choosing the layouts of values that pass from one region to the next."""
 
-import math
 from dataclasses import replace
 
 from burnish.graph.graph import Graph, Node, Ref
@@ -17,9 +16,7 @@ def for_readers(layout: Layout) -> Graph:
     for name in (name for region in layout.regions for name in region.outputs):
         reader, *others = readers[name]
         if reader and not others and (order := _wanted_order(reader, name)) and metas[name].strides[order[0]] == 1:
-            shape = metas[name].shape
-            strides = (math.prod(shape[d] for d in order[order.index(dim) + 1 :]) for dim in range(len(shape)))
-            metas[name] = replace(metas[name], strides=tuple(strides))
+            metas[name] = metas[name].in_order(order)
     return replace(graph, metas=metas)
 
 

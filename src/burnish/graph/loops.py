@@ -73,7 +73,9 @@ class _Views:
 
 
 def find_loops(graph: Graph, nodes: Sequence[Node]) -> Iterator[Loop]:
-    """Among some of the graph's calls, which are in order."""
+    """Among some of the graph's calls, which are in order. Only where sizes are fixed."""
+    if graph.sizes:
+        return
     calls = [node for node in nodes if not node.is_view]
     kinds: dict[object, int] = {}
     codes = [kinds.setdefault(_kind(graph, node), len(kinds)) for node in calls]

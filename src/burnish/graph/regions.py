@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from burnish.graph.floor import CONTRACTIONS, flops_of
 from burnish.graph.graph import Graph, Names, Node, Ref, names_in
 from burnish.graph.loops import LAYERS, Loop, find_loops
+from burnish.problem.sizes import typical
 
 MAX_NODES = 96
 """Compile time grows faster than a kernel does, so long chains are cut."""
@@ -92,7 +93,7 @@ def _constant_nodes(graph: Graph) -> list[Node]:
     sources = {name: {name} for name in graph.weights if name in metas}
     kept, constant = set(sources), []
     for node in graph.nodes:
-        if not (node.is_pure and node.reads and all(name in sources for name in node.reads)):
+        if not (node.is_pure and node.reads and all(name in sources for name in node.reads)) or node.varies:
             continue
         if visible.intersection(node.outputs) or not all(name in metas for name in node.outputs):
             continue
@@ -155,7 +156,7 @@ def _thin(graph: Graph, frozen: set[str]) -> set[int]:
     found = set()
     for node in graph.nodes:
         if node.op in CONTRACTIONS and not node.op.startswith("conv") and (terms := flops_of(graph, node) // 2):
-            sizes = [graph.metas[name].numel for name in (*node.outputs, *node.reads) if name not in frozen]
+            sizes = [typical(graph.metas[name].numel) for name in (*node.outputs, *node.reads) if name not in frozen]
             found.update(
                 [id(node)] * (terms <= MAX_THIN * max(sizes, default=0) and node.op != "scaled_dot_product_attention")
             )
@@ -269,5 +270,6 @@ def _region(graph: Graph, nodes: list[Node], frozen: set[str], readers: dict[str
         nodes=tuple(replace(node.renamed(own), module="", line="") for node in nodes),
         outputs=tuple(Ref(own[name]) for name in results),
         metas={new: graph.metas[old] for old, new in own.items() if old in graph.metas},
+        sizes=graph.sizes,
     )
     return Region(inner, {own[name]: name for name in (*reads, *results)}, tuple(nodes))

@@ -13,6 +13,7 @@ from burnish.graph.execute import last_reads
 from burnish.graph.graph import Graph, Node, Ref, names_in
 from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate
+from burnish.problem.sizes import names_in_code
 from burnish.runtime import binding
 
 LINE_WIDTH = 120
@@ -85,8 +86,9 @@ def as_function(graph: Graph) -> Callable[..., Any]:
     body = ["aten = torch.ops.aten"]
     for node, dead in zip(graph.nodes, last_reads(graph.nodes, names_in(graph.outputs))):
         body += [statement(node, None), *[f"del {', '.join(dead)}"] * bool(dead)]
+    body = with_sizes(graph, [*body, f"return {literal(graph.outputs)}"])
     scope: dict[str, Any] = {"math": math, "operator": operator, "torch": torch}
-    exec(function(f"forward({', '.join(graph.inputs)})", [*body, f"return {literal(graph.outputs)}"]), scope)
+    exec(function(f"forward({', '.join(graph.inputs)})", body), scope)
     return scope["forward"]
 
 
@@ -135,7 +137,7 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
         *([inspect.getsource(binding.conform).rstrip()] if modules else []),
         *_subgraphs(graph, device),
         function("prepare(weights)", [*prepare, *(f'packed["{name}"] = {name}' for name in packed), "return packed"]),
-        function("run(packed, state, inputs)", opening + run),
+        function("run(packed, state, inputs)", opening + with_sizes(graph, run)),
     ]
     text = "\n\n\n".join(definitions)
     imports = [f"import {module}" for module in ("math", "operator") if f"= {module}." in text] + ["import torch"]
@@ -145,6 +147,13 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     files = {module: chosen[key].source for key, module in modules.items()}
     knobs = {module: chosen[key].knobs for key, module in modules.items()}
     return Candidate(name=name, source=source, modules=files, knobs=knobs, rewrites=rewrites)
+
+
+def with_sizes(graph: Graph, lines: Sequence[str]) -> list[str]:
+    """The lines, after those that find the sizes that they use. What no input shows comes with the state."""
+    shown = {name: f"{graph.inputs[place]}.shape[{dim}]" for name, (place, dim) in graph.size_places.items()}
+    used = [name for name in names_in_code("\n".join(lines)) if name in graph.example_sizes]
+    return [*(f"{name} = {shown.get(name, f'state[{json.dumps(name)}]')}" for name in used), *lines]
 
 
 def statement(node: Node, device: str | None) -> str:
@@ -163,7 +172,10 @@ def _region_call(region: Region, module: str, packed: str) -> list[str]:
     for name in graph.written:
         lines.append(f"written = {inputs[name]}")
         inputs[name] = "written"
-    lines.append(assignment(region.outputs, f"{module}.run({packed}, {{}}, [{', '.join(inputs.values())}])", True))
+    hidden = ", ".join(f'"{own.name}": {own.name}' for own in graph.sizes if own.name not in graph.size_places)
+    lines.append(
+        assignment(region.outputs, f"{module}.run({packed}, {{{hidden}}}, [{', '.join(inputs.values())}])", True)
+    )
     for name in graph.written:
         lines += [f"if written is not {region.outer[name]}:", f"    {region.outer[name]}.copy_(written)"]
     return lines

@@ -109,7 +109,7 @@ class Case:
 
         Counters are set back each time, or a place in a cache would soon lie beyond its end.
         """
-        tensors = self._with_own_state(self.tensors)
+        tensors = self.with_own_state(self.tensors)
         call = runner(tensors)
         inputs = [draws.duplicate(t) if name in self.written else t for name, t in zip(self.input_names, self.inputs)]
         pairs = [*zip(inputs, self.inputs), *((tensors[key], self.tensors[key]) for key in self.state)]
@@ -166,12 +166,12 @@ class Case:
         named = zip(self.input_names, self.inputs)
         return [draws.draw(tensor, self.domains[name], trial, self.limits.get(name)) for name, tensor in named]
 
-    def _with_own_state(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def with_own_state(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {**tensors, **{key: draws.duplicate(tensors[key]) for key in self.state}}
 
     def _run(self, runner: Runner, draw: Draw) -> dict[str, Any]:
         """Everything that a call leaves behind, by label."""
-        tensors, inputs = self._with_own_state(draw.tensors), [draws.duplicate(tensor) for tensor in draw.inputs]
+        tensors, inputs = self.with_own_state(draw.tensors), [draws.duplicate(tensor) for tensor in draw.inputs]
         call = runner(tensors)
         torch.manual_seed(draw.seed)
         outputs = call(inputs)

@@ -13,17 +13,17 @@ from burnish import torch_private
 from burnish.device import ceilings, offline
 from burnish.device.cards import Card
 from burnish.device.lock import exclusive
-from burnish.errors import describe
+from burnish.errors import BurnishError, describe
 from burnish.graph.capture import NotCapturable, capture, ignores_mode
 from burnish.graph.execute import bind, observed, values_of
 from burnish.graph.graph import Graph
 from burnish.graph.regions import Region
-from burnish.judge import baselines, draws, runners, timing
+from burnish.judge import across, baselines, draws, runners, timing
 from burnish.judge.case import Case, Runner
 from burnish.judge.helpers import settings_read
 from burnish.judge.verdict import Timing, Verdict
 from burnish.judge.zygote import clock_stopped
-from burnish.problem import fp8
+from burnish.problem import fp8, varying
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Instance, Problem, blamed_on, files_read
 from burnish.runtime import binding
@@ -103,7 +103,7 @@ class Court:
                     graph, obstacle = None, f"the captured graph fails with {describe(error)}"
             overrides = {**problem.settings.domains, **dict.fromkeys(self.constants, "fixed")}
             eager = self.runner(None, baselines.FP8 if problem.settings.precision == "fp8" else baselines.EAGER)
-            self.whole = Case(graph, eager, self.tensors, self.state, instance.inputs, overrides)  # type: ignore[arg-type]
+            self.whole = Case(graph and graph.at(), eager, self.tensors, self.state, instance.inputs, overrides)  # type: ignore[arg-type]
 
         tf32 = (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)
         interface |= {
@@ -114,6 +114,7 @@ class Court:
             "card": card.name if card else "the CPU",
             "capability": list(card.capability) if card else None,
             "tf32": tf32[0],
+            "sizes": varying.for_guards(instance.shapes),
         }
         constants = {key: value.cpu() for key, value in self.constants.items()}
         self.found = Survey(graph, obstacle, interface, constants, tf32, tuple(sorted(files)))
@@ -153,9 +154,9 @@ class Court:
         if scope is None:
             self.regions.clear()
             return self.whole
-        inner = scope.region.graph
-        if inner.digest not in self.regions:
-            recorded = values_of(scope.graph, self._values(scope.graph), scope.region.reads)
+        if (key := scope.region.graph.digest) not in self.regions:
+            inner = scope.region.graph.at()
+            recorded = values_of(scope.graph.at(), self._values(scope.graph), scope.region.reads)
             values = {
                 name: binding.conform(value, inner.metas[name].strides)
                 for name, value in zip((*inner.inputs, *inner.weights), recorded)
@@ -165,8 +166,8 @@ class Court:
             known = {name: self.whole.domains[keys[name]] for name in values if keys[name] in self.whole.domains}
             weights = {name: values[name] for name in inner.weights}
             case = Case(inner, runners.of_graph(inner), weights, [], [values[name] for name in inner.inputs], known)
-            self.regions = {inner.digest: case}  # one at a time, for the sake of memory
-        return self.regions[inner.digest]
+            self.regions = {key: case}  # one at a time, for the sake of memory
+        return self.regions[key]
 
     def runner(self, scope: Scope | None, contender: Contender) -> Runner:
         if isinstance(contender, str):
@@ -175,7 +176,7 @@ class Court:
             return runners.of_model(self.instance, self.state, forward)
         self._load_ahead(contender, scope.region.graph if scope else self.found.graph)
         if scope is not None:
-            return runners.of_region_candidate(contender)
+            return runners.of_region_candidate(contender, scope.region.graph.example_sizes)
         return runners.of_plan(
             self.instance, self.state, Kernels(contender.load(), self.found.interface, self.constants)
         )
@@ -187,7 +188,22 @@ class Court:
             with contextlib.suppress(Exception):  # whatever stops this will show when it runs, or needs real values
                 offline.load_ahead(candidate, *graph.arguments)
 
+    @functools.cached_property
+    def calls(self) -> list[across.Call]:
+        """Those across the range. Dynamo's guards keep a graph of the backend from the sizes that it cannot take."""
+        found = []
+        for call in across.calls(self.found.graph, self.whole, self.instance.examples) if self.found.graph else ():
+            with (
+                contextlib.suppress(*[BurnishError] * bool(self.instance.captured)),
+                blamed_on(f"The model, with {call.name},", self.instance.file),
+                self.alone(),
+            ):
+                self.whole.reference(self.whole.with_own_state(self.tensors))(call.inputs())
+                found.append(call)
+        return found
+
     def survey(self) -> Survey:
+        self.calls  # noqa: B018  # a range that the model cannot take is reported before the search
         return self.found
 
     def observe(self, graph: Graph) -> Graph:
@@ -216,7 +232,10 @@ class Court:
         runner = self.runner(scope, contender)
         with self.alone():
             reordered = isinstance(contender, Candidate) and bool(contender.rewrites)
-            return self._case(scope).check(runner, draws.TRIALS, reordered, patience)
+            verdict = self._case(scope).check(runner, draws.TRIALS, reordered, patience)
+            if scope is None and isinstance(contender, Candidate):
+                return across.check(verdict, self.whole, runner, self.calls, reordered)
+            return verdict
 
     def try_out(self, scope: Scope | None, contender: Contender, bar: float) -> Verdict:
         """A short timing; and, unless that is above `bar`, the example as a trial, which takes far longer."""

@@ -21,12 +21,12 @@ def of_graph(graph: Graph) -> Runner:
     return lambda tensors: lambda inputs: execute(graph, bind(graph, tensors, inputs))
 
 
-def of_region_candidate(candidate: Candidate) -> Runner:
+def of_region_candidate(candidate: Candidate, sizes: Mapping[str, int]) -> Runner:
     plan = candidate.load()
 
     def runner(tensors: Mapping[str, torch.Tensor]) -> Call:
         packed = plan.prepare(dict(tensors))
-        return lambda inputs: plan.run(packed, {}, inputs)
+        return lambda inputs: plan.run(packed, sizes, inputs)
 
     return runner
 

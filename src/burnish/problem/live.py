@@ -3,7 +3,7 @@
 import importlib.machinery
 import inspect
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import cloudpickle
 import torch
@@ -27,7 +27,7 @@ class LiveProblem(Problem):
             cloudpickle.register_pickle_by_value(home)
         try:
             with blamed_on(f"{self.name}: copying the model for a worker process"):
-                torch.save((instance.model, instance.args, instance.kwargs), self.path, pickle_module=pickling)
+                torch.save(instance, self.path, pickle_module=pickling)
         finally:
             for home in loose:
                 cloudpickle.unregister_pickle_by_value(home)
@@ -35,8 +35,7 @@ class LiveProblem(Problem):
     def read(self) -> Instance:
         sys.path[:] = self.search_path
         with blamed_on(f"{self.name}: loading the model in a worker process"):
-            model, args, kwargs = torch.load(self.path, weights_only=False)
-        return Instance(model, args, kwargs, self.settings)
+            return replace(torch.load(self.path, weights_only=False), settings=self.settings)
 
 
 def _is_importable(name: str) -> bool:

@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from burnish.errors import BurnishError, describe
+from burnish.problem.sizes import Range, ranges_in
 from burnish.problem.tensors import Meta
 from burnish.runtime import binding
 from burnish.torch_private import is_out_of_memory, pytree
@@ -68,6 +69,13 @@ class Instance:
     settings: Settings
     file: str | None = None  # the one that defines it
     init: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # what the model was constructed with
+    shapes: tuple[tuple[int, ...], ...] = ()  # of the inputs, if any of their sizes vary
+    examples: Sequence[list[torch.Tensor]] = ()  # the inputs of further calls
+    captured: Any = None  # what `capture` would return, if that is known already
+
+    @property
+    def sizes(self) -> tuple[Range, ...]:
+        return tuple(sorted(ranges_in(size for shape in self.shapes for size in shape)))
 
     @property
     def inputs(self) -> list[torch.Tensor]:
@@ -112,8 +120,10 @@ class Problem(abc.ABC):
         instance = self.read()
         with blamed_on(f"{self.name}: moving the model to {settings.device}"):
             settings.place_model(instance.model)
-            call = (instance.args, instance.kwargs)
-            instance.args, instance.kwargs = pytree.tree_map_only(torch.Tensor, settings.place, call)
+            calls = (instance.args, instance.kwargs, instance.examples)
+            instance.args, instance.kwargs, instance.examples = pytree.tree_map_only(
+                torch.Tensor, settings.place, calls
+            )
         if settings.eval:
             instance.model.eval()
         return instance

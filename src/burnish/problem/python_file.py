@@ -5,7 +5,7 @@ import difflib
 import sys
 import types
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,27 @@ import torch
 from torch import nn
 
 from burnish.errors import BurnishError
+from burnish.problem import varying
 from burnish.problem.candidate import digest
 from burnish.problem.problem import Instance, Problem, blamed_on
+from burnish.runtime import binding
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileProblem(Problem):
     overrides: Mapping[str, str] = field(default_factory=dict)
+    dynamic: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the ranges of constants that are sizes
 
     def parse(self) -> ast.Module:
         """The file's syntax tree, with the overrides in place. Runs none of its code."""
         tree = parse_file(self.path)
         constants = constants_of(tree)
-        for name in self.overrides.keys() - constants:
+        for option, name in [*(("--set", name) for name in self.overrides), *(("--dynamic", n) for n in self.dynamic)]:
+            if name in constants:
+                continue
             close = difflib.get_close_matches(name, constants, 1)
             hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(sorted(constants)) or 'none'}."
-            raise BurnishError(f"--set {name}: {self.path} has no module constant of that name. {hint}")
+            raise BurnishError(f"{option} {name}: {self.path} has no module constant of that name. {hint}")
         body: list[ast.stmt] = []
         for statement in tree.body:
             body.append(statement)
@@ -39,18 +44,24 @@ class FileProblem(Problem):
 
     def content_key(self) -> str:
         """The same wherever the file lies, and on whichever GPU of a machine it runs."""
-        return digest(self.path.read_bytes(), sorted(self.overrides.items()), self.settings.anywhere)
+        options = [*sorted(self.overrides.items()), *sorted(self.dynamic.items())]
+        return digest(self.path.read_bytes(), options, self.settings.anywhere)
 
-    def read(self) -> Instance:
+    def _run(self, name: str) -> Any:
+        """The file, as a module of that name."""
         tree, file = self.parse(), str(self.path.resolve())
-        module = sys.modules["burnish_problem"] = types.ModuleType("burnish_problem")
+        module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = file
-        sys.path.insert(0, str(Path(file).parent))
         with blamed_on(f"{self.path}: running the file", file):
             exec(compile(tree, file, "exec"), vars(module))
         for name in ("Model", "get_inputs"):
             if not callable(getattr(module, name, None)):
                 raise BurnishError(f"{self.path} defines no {name}. A problem file defines Model and get_inputs().")
+        return module
+
+    def read(self) -> Instance:
+        sys.path.insert(0, str(self.path.resolve().parent))
+        module = self._run("burnish_problem")
         try:
             with torch.device(self.settings.device):  # far quicker for large weights
                 model, init, inputs = self._build(module)
@@ -58,7 +69,21 @@ class FileProblem(Problem):
             if self.settings.device == "cpu":
                 raise
             model, init, inputs = self._build(module)  # code that needs its tensors on the CPU, for NumPy say
-        return Instance(model, *_as_call(inputs), self.settings, file, init)
+        instance = Instance(model, *_as_call(inputs), self.settings, module.__file__, init)
+        return replace(instance, shapes=self._shapes(module, instance.inputs))
+
+    def _shapes(self, module: Any, inputs: list[torch.Tensor]) -> varying.Shapes:
+        """The dimensions that a constant gives are those that change with it."""
+        shapes = tuple(tuple(tensor.shape) for tensor in inputs)
+        for name, (low, high) in self.dynamic.items():
+            if type(value := getattr(module, name)) is not int:
+                raise BurnishError(f"--dynamic {name}: it is {value!r}, which is no size.")
+            own = varying.checked_range(name, low, high, value)
+            other = replace(self, overrides={**self.overrides, name: str(varying.another_value(own))})
+            with blamed_on(f"{self.path}: get_inputs() with another {name}", module.__file__):
+                second = binding.tensors_in(_as_call(other._run("burnish_resized_problem").get_inputs()))
+            shapes = varying.with_constant(shapes, inputs, second, own)
+        return shapes
 
     def _build(self, module: Any) -> tuple[nn.Module, Any, Any]:
         with blamed_on(f"{self.path}: building Model", module.__file__):

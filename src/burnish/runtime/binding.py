@@ -70,18 +70,20 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def signature(value: Any) -> Any:
-    """What kernels assume of an argument, as JSON: shapes, dtypes, nesting and the values of non-tensors."""
+def signature(value: Any, shapes: Iterator[list[int]] | None = None) -> Any:
+    """What kernels assume of an argument, as JSON: shapes, dtypes, nesting and the values of non-tensors. Any `shapes`
+    stand in for those of its tensors."""
     if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype)[6:]}{list(value.shape)}" + ("" if value.layout == torch.strided else " sparse")
+        shape = next(shapes) if shapes else list(value.shape)
+        return f"{str(value.dtype)[6:]}{shape}" + ("" if value.layout == torch.strided else " sparse")
     if isinstance(value, (list, tuple)):
-        return [signature(item) for item in value]
+        return [signature(item, shapes) for item in value]
     if isinstance(value, dict):
-        return [[str(key), signature(item)] for key, item in value.items()]
+        return [[str(key), signature(item, shapes)] for key, item in value.items()]
     leaves = pytree.tree_leaves(value)
     if len(leaves) == 1 and leaves[0] is value:
         return repr(value)
-    return [type(value).__name__, signature(leaves)]
+    return [type(value).__name__, signature(leaves, shapes)]
 
 
 def zeros_for(described: Any, device: torch.device) -> Iterator[torch.Tensor]:

@@ -137,9 +137,8 @@ class Accelerator:
         interface = self.kernels.interface
         if self.mismatch:
             return self.mismatch
-        found = {name: binding.signature(value) for name, value in arguments.items()}
-        if found != interface["inputs"]:
-            return f"the inputs are {found}, but {interface['inputs']} were verified"
+        if objection := self._other_inputs(arguments, inputs):
+            return objection
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             return "an input requires gradients, and only inference was verified"
         device = self._device(inputs)
@@ -155,6 +154,24 @@ class Accelerator:
             if sum(tensor.untyped_storage().data_ptr() == storage for tensor in inputs) > 1:
                 return "an input that the model writes to shares its memory with another"
         return None
+
+    def _other_inputs(self, arguments: dict[str, Any], inputs: list[torch.Tensor]) -> str | None:
+        """A size that may vary, and that is within its range, counts as the example's."""
+        interface, shapes = self.kernels.interface, [list(tensor.shape) for tensor in inputs]
+        for size in interface["sizes"]:
+            places = [(place, dim) for place, dim in size["places"] if place < len(inputs) and dim < len(shapes[place])]
+            seen = sorted({shapes[place][dim] for place, dim in places})
+            if len(seen) > 1 or not all(size["low"] <= own <= size["high"] for own in seen):
+                values = " and ".join(map(str, seen))
+                return f"{size['name']} is {values}, but one size from {size['low']} to {size['high']} was verified"
+            for place, dim in places:
+                shapes[place][dim] = size["example"]
+        expected, rest = interface["inputs"], iter(shapes)
+        found = {name: binding.signature(arguments[name], rest) for name in expected if name in arguments}
+        if found == expected and len(arguments) == len(expected):
+            return None
+        found = {name: binding.signature(value) for name, value in arguments.items()}
+        return f"the inputs are {found}, but {expected} were verified"
 
     def _misplaced(self, device: torch.device) -> str:
         return f"the tensors are on {device}, but the kernels were made for {self.kernels.interface['card']}"

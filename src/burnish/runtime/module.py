@@ -74,7 +74,9 @@ def interface_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, A
     return {"model": binding.fingerprint(model), "settings": {}, "inputs": inputs, "outputs": outputs}
 
 
-def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool, strict: bool = False) -> nn.Module:
+def finish(
+    model: Any, winner: str, kernels: Kernels | None, inplace: bool, strict: bool = False, dynamic: bool = False
+) -> nn.Module:
     """The module that the user gets. Tensors that a function captures stay the caller's."""
     fast = binding.as_module(model)
     if fast is model and not inplace:
@@ -85,7 +87,7 @@ def finish(model: Any, winner: str, kernels: Kernels | None, inplace: bool, stri
     if disabled():
         return fast
     if winner == "torch.compile":
-        compile_in_place(fast, dynamic=False)
+        compile_in_place(fast, dynamic=None if dynamic else False)
     return accelerate(fast, kernels, strict) if kernels else fast
 
 

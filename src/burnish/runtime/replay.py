@@ -29,7 +29,7 @@ class _Recording:
 
 
 class Replayer:
-    """A call is recorded the second time that its stream and addresses are seen. Any other runs as usual."""
+    """A call is recorded the second time that its stream, shapes and addresses are seen. Any other runs as usual."""
 
     def __init__(self, run: Run, written: Container[int], state: Sequence[torch.Tensor]) -> None:
         """`run` changes the `written` inputs and `state` in place."""
@@ -46,7 +46,7 @@ class Replayer:
             return self.run(inputs)
         stream = torch.cuda.current_stream()
         with self.lock:
-            key = stream, self._addresses([*inputs, *self.state])
+            key = stream, self._addresses([*inputs, *self.state]), *[tensor.shape for tensor in inputs]
             if key in self.noted and key not in self.recordings and len(self.recordings) < MAX_GRAPHS:
                 self.recordings[key] = self._record(inputs, stream)
             if recording := self.recordings.get(key):

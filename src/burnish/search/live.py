@@ -2,7 +2,7 @@
 
 import tempfile
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from burnish.device.lock import exclusive
 from burnish.errors import BurnishError
 from burnish.problem.live import LiveProblem
 from burnish.problem.problem import Domain, Instance, Precision, Settings
+from burnish.problem.varying import Dims
 from burnish.runtime import binding
 from burnish.runtime.guards import Kernels
 from burnish.search import budget
@@ -33,6 +34,8 @@ class Options:
     output: str | Path | None = None  # a folder to write the result to, as a package
     target: str | None = None  # a card to write untimed kernels for, such as "h100"
     domains: Mapping[str, Domain] = field(default_factory=dict)
+    dynamic: Dims | None = None  # the dimensions whose sizes vary from call to call
+    examples: Sequence[Any] = ()  # further calls: each a tensor, a tuple of arguments or a dict of keywords
     progress: Callable[[str], None] = lambda text: None
 
 

@@ -66,7 +66,10 @@ def optimize(
         referee = stack.enter_context(workshop.judge(problem)) if side_by_side else judge
         compiling = threads.submit(_compile_baselines, referee, against, baseline_seconds) if side_by_side else None
         progress("loading and capturing")
-        survey = judge.survey()
+        try:
+            survey = judge.survey()
+        except WorkerFailure as failure:
+            raise BurnishError(f"{problem.name} could not be run across its sizes: {failure}.") from failure
         result = Result(
             problem=problem.name,
             machine=workshop.machine,

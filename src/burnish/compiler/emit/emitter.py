@@ -27,6 +27,7 @@ from burnish.compiler.ir.expr import (
 )
 from burnish.compiler.ir.index import Atom, Axis, Digit, Index, Lookup
 from burnish.compiler.ir.reductions import COMBINERS, identity, in_simple_kinds
+from burnish.problem.sizes import varies
 
 INT32_LIMIT = 2**31 - 2**20
 """With room for the masked end of a last block."""
@@ -135,7 +136,8 @@ class Emitter(Builder):
             return self.bindings[atom].position
         if isinstance(atom, Digit):
             tile = self.index(atom.base)
-            if tile.dims and atom.base.within(2**16) and any(n & (n - 1) for n in (atom.divisor, atom.modulus or 1)):
+            odd = any(varies(n) or n & (n - 1) for n in (atom.divisor, atom.modulus or 1))
+            if tile.dims and atom.base.within(2**16) and odd:
                 tile = self.define("unbounded({})", tile, hint=tile.hint)
             tile = self.define("{} // {}", tile, atom.divisor, hint="index") if atom.divisor > 1 else tile
             return self.define("{} % {}", tile, atom.modulus, hint="index") if atom.modulus else tile

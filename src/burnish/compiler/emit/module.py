@@ -33,7 +33,7 @@ def print_module(graph: Graph, preparing: Sequence[HostStep], running: Sequence[
     exists.update(graph.inputs)
     run = [source.assignment(graph.inputs, "inputs", True)] if graph.inputs else []
     run += [f'{name} = packed["{name}"]' for name in packed]
-    run += _steps(graph, running, exists, set(names_in(graph.outputs)), anchor, device)
+    run += source.with_sizes(graph, _steps(graph, running, exists, set(names_in(graph.outputs)), anchor, device))
     host = [
         source.function("prepare(weights)", [*prepare, "return {" + ", ".join(f'"{n}": {n}' for n in packed) + "}"]),
         source.function("run(packed, state, inputs)", [*run, f"return {source.literal(graph.outputs)}"]),
@@ -50,6 +50,7 @@ def print_module(graph: Graph, preparing: Sequence[HostStep], running: Sequence[
 
 def _header(graph: Graph, device: str) -> str:
     lines = [f"{name}: {graph.metas[name]}" for name in (*graph.inputs, *graph.weights)]
+    lines += [f"{own.low} <= {own.name} <= {own.high}" for own in graph.sizes]
     lines += [source.statement(node, device).replace("aten.", "") for node in graph.nodes[:MAX_LISTED]]
     lines += [f"… and {len(graph.nodes) - MAX_LISTED} more calls"] * (len(graph.nodes) > MAX_LISTED)
     listing = "\n".join(source.wrapped(f"    {line}".replace('"', "'")) for line in lines)
@@ -110,7 +111,8 @@ def _argument(argument: Tensor | Descriptor) -> str:
 
 def _launch(kernel: Kernel) -> list[str]:
     settings = [f"{name}={value}" for name, value in (kernel.constants | kernel.options).items()]
-    launch = f"{kernel.name}[({kernel.programs},)]({', '.join([*map(_argument, kernel.tensors.values()), *settings])})"
+    arguments = [*map(_argument, kernel.tensors.values()), *kernel.sizes, *settings]
+    launch = f"{kernel.name}[({kernel.programs!r},)]({', '.join(arguments)})"
     if kernel.exchanges:
         return [f"for _ in range({kernel.exchanges + 1} if INTERPRETED else 1):", f"    {launch}"]
     return [launch]

@@ -3,6 +3,7 @@
 import ast
 import collections
 import functools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -10,6 +11,7 @@ from importlib import resources
 from burnish.compiler.emit.tiles import Block, Define, Effect, Kernel, Step, Tile, Update, all_steps
 from burnish.graph.graph import Names
 from burnish.graph.source import wrapped
+from burnish.problem.sizes import names_in_code
 
 INLINE_WIDTH = 64
 """A longer expression gets a name."""
@@ -51,14 +53,12 @@ def print_kernel(kernel: Kernel) -> str:
     used = {word for step in all_steps(body) for tile in step.operands if tile.literal for word in tile.hint.split()}
     kernel.tensors = {name: tensor for name, tensor in kernel.tensors.items() if name in used}
     kernel.constants = {name: value for name, value in kernel.constants.items() if name in used}
-    parameters = [*kernel.tensors, *(f"{name}: tl.constexpr" for name in kernel.constants)]
-    printer = _Printer(body, Names([*kernel.tensors, *kernel.constants, *reserved_names()]))
-    lines = [
-        f"def {kernel.name}({', '.join(parameters)}):",
-        f'    """{kernel.summary}"""',
-        *printer.lines(body, "    "),
-    ]
-    return "\n".join(["@triton.jit", *map(wrapped, lines)])
+    lines = [*_Printer(body, Names([*kernel.tensors, *kernel.constants, *reserved_names()])).lines(body, "    ")]
+    kernel.sizes = names_in_code("\n".join(lines))
+    parameters = [*kernel.tensors, *kernel.sizes, *(f"{name}: tl.constexpr" for name in kernel.constants)]
+    lines[:0] = [f"def {kernel.name}({', '.join(parameters)}):", f'    """{kernel.summary}"""']
+    once = f"(do_not_specialize={json.dumps(kernel.sizes)})" * bool(kernel.sizes)  # or some values would compile anew
+    return "\n".join([f"@triton.jit{once}", *map(wrapped, lines)])
 
 
 def _live(body: Sequence[Step], needed: set[Tile]) -> list[Step]:

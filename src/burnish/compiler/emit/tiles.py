@@ -80,6 +80,7 @@ class Kernel:
     body: list[Step] = field(default_factory=list)
     tensors: dict[str, Tensor | Descriptor] = field(default_factory=dict)  # by parameter name
     constants: dict[str, int] = field(default_factory=dict)
+    sizes: list[str] = field(default_factory=list)  # those that it is given at run time
     options: dict[str, int | bool] = field(default_factory=dict)
     writes: list[Tensor] = field(default_factory=list)
     exchanges: int = 0  # how often its programs wait for each other

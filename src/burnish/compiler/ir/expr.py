@@ -15,6 +15,7 @@ import torch
 
 from burnish.compiler.ir.index import Axis, Index, Lookup, constant, weighted
 from burnish.compiler.ir.interned import Interned
+from burnish.problem.sizes import Rough, least, most, varies
 from burnish.problem.tensors import Meta
 
 FLOAT = torch.float32
@@ -209,6 +210,11 @@ class Held(Expr):
 
 
 def const(value: Any, dtype: torch.dtype) -> Const:
+    """A size that varies is a position instead."""
+    if varies(value):
+        return cast(Position(constant(value)), dtype)  # type: ignore[return-value]
+    if isinstance(value, Rough):
+        raise TypeError("a fraction of a size that varies is no constant")
     dtype = computed_as(dtype)
     return Const(float(value) if dtype == FLOAT else bool(value) if dtype == torch.bool else int(value), dtype)
 
@@ -265,7 +271,7 @@ def as_index(value: Expr) -> Index | None:
 def _on_indices(name: str, a: Index, b: Index) -> Expr | None:
     """What a model works out from `arange` stays an index, whose bounds are known and which takes 32 bits."""
     if name in COMPARISONS:
-        low, high = (a - b).bounds
+        low, high = least((a - b).bounds[0]), most((a - b).bounds[1])
         outcomes = {getattr(operator, name)(difference, 0) for difference in (low, min(max(low, 0), high), high)}
         return (
             const(outcomes.pop(), torch.bool)
@@ -276,7 +282,7 @@ def _on_indices(name: str, a: Index, b: Index) -> Expr | None:
         return position(a + b if name == "add" else a - b)
     if name == "mul" and not b.terms:
         return position(a * b.constant)
-    if name in ("truncated_div", "truncated_mod") and not b.terms and b.constant > 0 and a.bounds[0] >= 0:
+    if name in ("truncated_div", "truncated_mod") and not b.terms and least(b.constant) > 0 <= least(a.bounds[0]):
         return position(a // b.constant if name == "truncated_div" else a % b.constant)
     return None
 
@@ -322,12 +328,12 @@ def position(index: Index) -> Expr:
 def inside(index: Index, extent: int) -> Expr:
     """Whether `0 <= index < extent`."""
     low, high = index.bounds
-    if high < 0 or low >= extent:
+    if most(high) < 0 or least(low - extent) >= 0:
         return const(False, torch.bool)
     result: Expr = const(True, torch.bool)
-    if low < 0:
+    if least(low) < 0:
         result &= op("ge", position(index), 0)
-    if high >= extent:
+    if most(high - extent) >= 0:
         result &= op("lt", position(index), extent)
     return result
 
@@ -462,6 +468,15 @@ class Stage:
                     else None
                 )
         return None
+
+    def follows_from(self, tensors: Container[Tensor]) -> bool:
+        """From these alone, whatever the sizes of a call."""
+        if any(load.tensor not in tensors for load in self.loads):
+            return False
+        indices = [index for load in self.loads for index in load.indices]
+        indices += [node.index for node in find(Position, self.value)]
+        extents = [*self.target.shape, *(reduce.extent for reduce in find(Reduce, self.value))]
+        return not varies(*extents) and not any(index.varies for index in indices)
 
     def value_at(self, indices: Sequence[Index]) -> Expr:
         return rewrite(self.value, dict(zip(self.axes, indices)))

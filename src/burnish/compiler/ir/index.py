@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.compiler.ir.interned import Interned, serials
+from burnish.problem.sizes import gcd, least, most, varies
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +96,14 @@ class Index(metaclass=Interned):
         return self.terms[0][0] if alone else None
 
     def within(self, extent: int) -> bool:
-        return self.bounds[0] >= 0 and self.bounds[1] < extent
+        return least(self.bounds[0]) >= 0 and most(self.bounds[1] - extent) < 0
+
+    @property
+    def varies(self) -> bool:
+        """Whether its numbers depend on the sizes of a call."""
+        digits = [atom for atom, _ in self.terms if isinstance(atom, Digit)]
+        own = varies(self.constant, *self.bounds, *(scale for _, scale in self.terms))
+        return own or any(digit.base.varies or varies(digit.divisor, digit.modulus) for digit in digits)
 
     def lookups(self) -> list[Lookup]:
         nested = (
@@ -124,7 +132,7 @@ class Index(metaclass=Interned):
         return self.mapped(lambda axis: axes.get(axis, axis.index), lambda value: value)
 
     def __add__(self, other: "Index | int") -> "Index":
-        other = constant(other) if isinstance(other, int) else other
+        other = other if isinstance(other, Index) else constant(other)
         return _normal((*self.terms, *other.terms), self.constant + other.constant)
 
     def __sub__(self, other: "Index | int") -> "Index":
@@ -145,7 +153,7 @@ class Index(metaclass=Interned):
         inner = rest.atom
         if isinstance(inner, Digit) and (inner.modulus or divisor) % divisor == 0:
             return whole + _digit(inner.base, inner.divisor * divisor, inner.modulus and inner.modulus // divisor)
-        below = min(low, 0) // divisor
+        below = min(least(low // divisor), 0)
         return whole + _digit(rest - below * divisor, divisor, None) + below
 
     def __mod__(self, modulus: int) -> "Index":
@@ -163,7 +171,7 @@ class Index(metaclass=Interned):
         inner = rest.atom
         if isinstance(inner, Digit) and (inner.modulus or modulus) % modulus == 0:
             return _digit(inner.base, inner.divisor, modulus)
-        return _digit(rest - min(low, 0) // modulus * modulus, 1, modulus)
+        return _digit(rest - min(least(low // modulus), 0) * modulus, 1, modulus)
 
     def _split(self, factor: int) -> tuple["Index", "Index"]:
         """`upper` and `lower` such that this is `upper * factor + lower`."""
@@ -172,7 +180,7 @@ class Index(metaclass=Interned):
         return _normal(upper, self.constant // factor), _normal(lower, self.constant % factor)
 
     def _factors(self, number: int) -> list[int]:
-        return sorted({math.gcd(scale, number) for _, scale in self.terms} - {1, number}, reverse=True)
+        return sorted({gcd(scale, number) for _, scale in self.terms} - {1, number}, reverse=True)
 
 
 def constant(value: int) -> Index:
@@ -180,7 +188,7 @@ def constant(value: int) -> Index:
 
 
 def _digit(base: Index, divisor: int, modulus: int | None) -> Index:
-    if modulus and base.bounds[1] // divisor < modulus:
+    if modulus and most(base.bounds[1] // divisor - modulus) < 0:
         modulus = None
     if divisor == 1 and modulus is None:
         return base

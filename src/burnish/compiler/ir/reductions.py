@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from burnish.compiler.ir.expr import Const, Expr, Reduce, const, op
+from burnish.problem.sizes import varies
 
 State = tuple[Expr, ...]
 Over = Callable[[str, Callable[..., Expr]], Expr]
@@ -120,7 +121,7 @@ def in_simple_kinds(reduce: Reduce, count: int | None) -> State:
     def over(simple: str, function: Callable[..., Expr]) -> Expr:
         value = function(*reduce.state)
         if simple == "sum" and isinstance(value, Const) and count is not None:
-            return const(value.value * count, value.dtype)
+            return const(count, value.dtype) * value if varies(count) else const(value.value * count, value.dtype)
         return Reduce(simple, reduce.over, (value,), 0)
 
     return REDUCTIONS[reduce.kind].merge(over)

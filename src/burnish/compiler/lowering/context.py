@@ -11,8 +11,8 @@ from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, cast, const,
 from burnish.compiler.ir.index import Axis, Index, constant, unflatten, weighted
 from burnish.compiler.lowering.packings import Geometry, Packing
 from burnish.errors import describe
-from burnish.graph.execute import on_meta
 from burnish.graph.graph import Graph, Names, Node, Ref
+from burnish.graph.stand_ins import StandIns
 from burnish.problem.tensors import Meta
 from burnish.torch_private import OpOverload, TorchDispatchMode, pytree
 
@@ -68,6 +68,7 @@ class Lowering(TorchDispatchMode):
         self.tf32_products, self.tf32_convolutions = tf32
         self.packing, self.separates = packing, separates
         self.stages: list[Stage] = []
+        self.blanks = StandIns(graph)
         self.checked: dict[tuple[Tensor, int], Tensor] = {}  # indices that are known to be within an extent
         self.convolutions: list[Geometry] = []
         self.tensors: dict[str, Tensor] = {}  # by their names in the graph
@@ -117,12 +118,13 @@ class Lowering(TorchDispatchMode):
         ):
             raise Unsupported("fp8 is read, but never rounded to")
         self.node, self._private = node, set()
-        args, kwargs = on_meta(self.graph, node)
+        args, kwargs = self.blanks.arguments(node)
         stand_ins = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         refs = [leaf for leaf in pytree.tree_leaves((node.args, dict(node.kwargs))) if isinstance(leaf, Ref)]
         self._record(stand_ins, [self.tensor(ref.name) for ref in refs])
         try:
-            result = self.__torch_dispatch__(node.overload, (), args, kwargs)
+            with self.blanks.calling():
+                result = self.__torch_dispatch__(node.overload, (), args, kwargs)
         except Exception as error:  # PyTorch's meta functions and decompositions raise all kinds
             raise Unsupported(describe(error)) from error
         for name, stand_in in zip(node.outputs, result if node.unpacks else [result]):
@@ -131,9 +133,9 @@ class Lowering(TorchDispatchMode):
 
     def apply(self, function: Callable[..., Any], *tensors: Any) -> Any:
         """Lower a function of PyTorch's operators. Its arguments and results may be lists of tensors."""
-        stand_ins = pytree.tree_map(lambda tensor: tensor.meta.empty(), tensors)
+        stand_ins = pytree.tree_map(lambda tensor: self.blanks.empty(tensor.meta), tensors)
         self._record(stand_ins, tensors)
-        with self:
+        with self.blanks.calling(), self:
             results = function(*stand_ins)
         return pytree.tree_map(self._tensor_behind, results)
 
@@ -160,6 +162,9 @@ class Lowering(TorchDispatchMode):
             raise Unsupported("a decomposition made a tensor out of sight")
         return self._stand_ins[id(stand_in)][1]
 
+    def _operand(self, value: Any) -> Any:
+        return self._tensor_behind(value) if isinstance(value, torch.Tensor) else self.blanks.number(value)
+
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = str(func).removeprefix("aten.")
@@ -172,8 +177,8 @@ class Lowering(TorchDispatchMode):
         if found is not None:
             result = func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
             named = torch_private.named_arguments(func, args, kwargs)
-            operands = pytree.tree_map_only(torch.Tensor, self._tensor_behind, list(named.values()))
-            if (tensors := found(self, pytree.tree_map(Meta.of, result), *operands)) is not NotImplemented:
+            operands = pytree.tree_map(self._operand, list(named.values()))
+            if (tensors := found(self, pytree.tree_map(self.blanks.meta, result), *operands)) is not NotImplemented:
                 self._record(result, tensors)
                 self._private.update(map(id, pytree.tree_leaves(result)))
                 return result
@@ -191,16 +196,20 @@ class Lowering(TorchDispatchMode):
     def _view(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Every view at once: taken of a dense tensor, its strides and offset say which element each index means."""
         source = self._tensor_behind(args[0])
-        views = pytree.tree_leaves(func(Meta.dense(source.shape, source.meta.dtype).empty(), *args[1:], **kwargs))
+        dense = self.blanks.empty(Meta.dense(source.shape, source.meta.dtype))
+        views = pytree.tree_leaves(func(dense, *args[1:], **kwargs))
         if "as_strided" in str(func) or any(view.dtype != source.meta.dtype for view in views):
             raise Unsupported(f"{func} depends on the layout in memory")
 
-        def element(view: torch.Tensor) -> Callable[[tuple[Index, ...]], Expr]:
-            return lambda at: source[unflatten(weighted(at, view.stride()) + int(view.storage_offset()), source.shape)]
+        def defined(view: torch.Tensor) -> Tensor:
+            meta, first = self.blanks.meta(view), self.blanks.number(view.storage_offset())
+            if not meta.numel:
+                return source
+            return self.define(meta, lambda at: source[unflatten(weighted(at, meta.strides) + first, source.shape)])
 
         result = pytree.tree_map(lambda view: view.detach(), func(*args, **kwargs))  # never the argument itself
         self._private.discard(id(args[0]))
-        self._record(result, [self.define(Meta.of(view), element(view)) if view.numel() else source for view in views])
+        self._record(result, list(map(defined, views)))
         return result
 
     def _in_place(self, family: str, overload: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ import torch
 
 from burnish.compiler.lowering.spans import Fold, Span
 from burnish.compiler.tiling import ALIGNMENT, power_of_two
+from burnish.problem.sizes import typical
 
 Precision = Literal["own", "fp16", "exact"]
 """The input's own dtype, or TF32; scaled fp16, which has TF32's digits at twice its speed; or three such products."""
@@ -67,8 +68,8 @@ class Geometry:
 
     @property
     def pixels(self) -> int:
-        """Cells, in all the images."""
-        return self.images * math.prod(span.cells for span in self.spans)
+        """Cells, in all the images of the example."""
+        return typical(self.images * math.prod(span.cells for span in self.spans))
 
     @property
     def is_depthwise(self) -> bool:
@@ -90,7 +91,7 @@ class Geometry:
         copies = (
             tiles * steps * max(step * size + 32, 96) * (1 / self.spans[-2].row_taps if walks else 1 + tile / 256) / 7e6
         )
-        stored = self.images * self.groups * math.prod(span.rows for span in self.spans) * self.width * size
+        stored = typical(self.images * math.prod(span.rows for span in self.spans)) * self.groups * self.width * size
         return stored * (2 if exact else 1) / 1.2e6 + max(products, copies) + tiles * tile / 4e6
 
 

@@ -12,6 +12,7 @@ from burnish.compiler.ir.index import Axis, Lookup, constant, unflatten
 from burnish.compiler.ir.reductions import State, identity, softmax_shift
 from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
 from burnish.compiler.lowering.movement import At, padded, replaced
+from burnish.problem.sizes import varies
 from burnish.problem.tensors import Meta
 
 
@@ -101,7 +102,8 @@ rule("argmin", "min.dim")(functools.partial(_arg, "argmin"))
 def _variance(lowering: Lowering, out: Any, x: Tensor, dims: Any, correction: float | None, _: bool) -> Any:
     along = Along(x, dims)
     _, mean, squares = along.reduce(lowering, "moments", lambda value, _: (const(1, FLOAT), value, const(0, FLOAT)))  # type: ignore[assignment]
-    freedom = max(along.count - (1 if correction is None else correction), 0)
+    lost = 1 if correction is None else correction
+    freedom = op("maximum", const(along.count, FLOAT) - lost, 0) if varies(along.count) else max(along.count - lost, 0)
     variance = along.finish(
         lowering, out if isinstance(out, Meta) else out[0], [squares], lambda total: total / freedom
     )

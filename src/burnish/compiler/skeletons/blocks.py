@@ -1,6 +1,5 @@
 """Copying whole blocks with the tensor memory accelerator (TMA)."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from burnish.compiler.emit.tiles import Descriptor, Tile
 from burnish.compiler.ir.expr import Const, Expr, Load, in_bounds, plain_load
 from burnish.compiler.ir.index import Axis, Index, constant
 from burnish.compiler.tiling import ALIGNMENT
+from burnish.problem.sizes import gcd
 
 MAX_RANK = 5
 
@@ -79,7 +79,7 @@ def _by_strides(load: Load, box: Mapping[Axis, int]) -> list[Side] | None:
         return None
     if not strides:
         return sides
-    step = math.gcd(*strides.values())
+    step = gcd(*strides.values())
     outer = Index(tuple((atom, stride // step) for atom, stride in strides.items()), 0)
     return [Side(outer.bounds[1] + 1, step, 1, None, outer), *sides]
 

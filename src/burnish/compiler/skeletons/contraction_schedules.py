@@ -14,6 +14,7 @@ from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.compiler.skeletons.operands import can_pack
 from burnish.compiler.tiling import Tiling, power_of_two
 from burnish.device.cards import Card
+from burnish.problem.sizes import largest, typical
 
 SEEDS = 14
 MAX_UNROLLED_STEPS = 4
@@ -49,7 +50,7 @@ def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card
     splittable = all(can_pack(product, *side) for side in ((product.left, product.m), (product.right, product.n)))
     probe = epilogue(Tiling.plain(product, 256, 256))
     reduces, runs = zip(*(probe.demands(edge) for edge in probe.tiling.edges))
-    extents = (axis.extent for axis in (product.batch, product.m, product.n, product.k))
+    extents = (*(typical(axis.extent) for axis in (product.batch, product.m, product.n)), largest(product.k.extent))
     return _space(*extents, product.dtype.itemsize, plain_fp32, splittable, Demands(reduces, runs), card)
 
 

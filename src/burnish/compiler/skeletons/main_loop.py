@@ -23,6 +23,7 @@ from burnish.compiler.skeletons.operands import Operand, Words
 from burnish.compiler.skeletons.skipping import live_steps
 from burnish.compiler.tiling import Tiling
 from burnish.device.cards import Card
+from burnish.problem.sizes import largest
 
 EXACT_CHUNK = 128
 """The fp32 path adds this many terms at a time, which keeps a long sum as accurate as the library's."""
@@ -256,7 +257,7 @@ class MainLoop:
     def _steps(self, taps: Sequence[Axis]) -> list[tuple[Tile, dict[Axis, Index]]]:
         """The start of each block along the runs, at each place along these taps."""
         points = itertools.product(*(map(constant, range(tap.extent)) for tap in taps))
-        starts = range(0, self.tiling.run.extent, self.schedule.k)
+        starts = range(0, largest(self.tiling.run.extent), self.schedule.k)
         return [(literal(start), dict(zip(taps, point))) for point in points for start in starts]
 
     def rolled(self, sums: Sequence[Tile]) -> list[Tile]:

@@ -15,6 +15,7 @@ from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.compiler.skeletons.operands import is_tf32
 from burnish.compiler.tiling import Tiling, Windows, patch, power_of_two, windows_of
 from burnish.device.cards import Card
+from burnish.problem.sizes import typical
 
 SEEDS = 10
 MAX_UNROLLED_STEPS = 12
@@ -40,7 +41,8 @@ def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card
     probe = epilogue(Tiling.windowed(product, windows, 1, 256, [256] * len(windows.cells), windows.phase_box(False)))
     reduces, runs = zip(*map(probe.demands, probe.tiling.edges))
     copies = windows.boxed and on_tensor_cores and card.has_tma
-    facts = (product.batch.extent, product.dtype.itemsize, windows, copies, product.estimate is not None)
+    windows = replace(windows, cells=tuple(map(typical, windows.cells)))
+    facts = (typical(product.batch.extent), product.dtype.itemsize, windows, copies, product.estimate is not None)
     whole = {edge.axis for edge in probe.tiling.edges[1:]} | {cut[1] for cut in probe.cuts.values()}
     work = sum(bool(node.axes & whole) for node in find(Op, *(member.value for member in probe.members.values())))
     return _space(*facts, reduces, runs, work, card)

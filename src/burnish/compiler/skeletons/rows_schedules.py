@@ -10,6 +10,7 @@ from burnish.compiler.ir.index import Axis, Piece, as_piece, assemble, missing_p
 from burnish.compiler.skeletons.rows import RowsSchedule, levels
 from burnish.compiler.tiling import power_of_two
 from burnish.device.cards import Card
+from burnish.problem.sizes import largest, typical, varies
 
 MAX_RESIDENT = 32768
 """Elements that one program can keep in registers."""
@@ -38,7 +39,7 @@ def _bulky(group: RowsGroup) -> list[Load]:
 
 def traffic(group: RowsGroup) -> int:
     """Roughly the bytes that the group's kernel reads, and as much again for what it writes."""
-    return 2 * sum(map(_traffic, find(Load, *(member.value for member in group.members.values()))))
+    return 2 * typical(sum(map(_traffic, find(Load, *(member.value for member in group.members.values())))))
 
 
 def _pieces(load: Load, axis: Axis) -> dict[Piece, int]:
@@ -89,10 +90,11 @@ def _coefficients_change_at(group: RowsGroup) -> int | None:
 
 def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
     """The likeliest first."""
-    longest, rows = group.longest, group.row.extent
+    longest, rows = group.longest, typical(group.row.extent)
     if longest is None:
         fitted = [_fitted(size, rows, card) for size in (1024, 2048, 4096, 512)]
         return list(dict.fromkeys(RowsSchedule(size, 1, _warps(size, 16 if size > 1024 else 8)) for size in fitted))
+    extent = largest(longest.extent)
     by_row, by_column = (
         sum(_touched(load) for load in _bulky(group) if _runs_along(load, axis)) for axis in (group.row, longest)
     )
@@ -101,19 +103,19 @@ def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
         s.axis is longest for s in find(Scan, *roots)
     )
     if not collective:
-        found = _pointwise(rows, longest.extent, by_row > by_column / 4, by_column > by_row / 4)
+        found = _pointwise(rows, extent, by_row > by_column / 4, by_column > by_row / 4)
         if len(_accesses(group)) > 16:  # many taps for each element leave registers for few elements
             sizes = ((512, 4), (1024, 4), (256, 4), (512, 2))
-            found = [RowsSchedule(1, size, warps, math.ceil(longest.extent / size)) for size, warps in sizes] + found
-    elif min(rows, longest.extent) >= 256 and not any({group.row, longest} <= x.axes for x in _accesses(group)):
-        found = _all_pairs(rows, longest.extent, card)
+            found = [RowsSchedule(1, size, warps, math.ceil(extent / size)) for size, warps in sizes] + found
+    elif min(rows, extent) >= 256 and not any({group.row, longest} <= x.axes for x in _accesses(group)):
+        found = _all_pairs(rows, extent, card)
     elif by_row > by_column:
-        found = _across_memory(rows, longest.extent, card)
+        found = _across_memory(rows, extent, card)
     else:
-        found = _along_memory(rows, longest.extent, card, _can_exchange(group, longest))
+        found = _along_memory(rows, extent, card, _can_exchange(group, longest))
     if any(find(Scan, scan.value) for scan in find(Scan, *roots)):  # the first pass of a split scan carries nothing
         found = [replace(schedule, parts=1) for schedule in found]
-    return list(dict.fromkeys(_normal(schedule, rows, longest.extent) for schedule in found))
+    return list(dict.fromkeys(_normal(schedule, rows, extent) for schedule in found))
 
 
 def neighbours(schedule: RowsSchedule) -> list[RowsSchedule]:
@@ -156,7 +158,7 @@ def _can_exchange(group: RowsGroup, longest: Axis) -> bool:
     """Whether the longest columns are visited again after a reduction over them, and are all that there is."""
     values = [member.value for member in group.members.values()]
     again = len(levels(values)) > 1 or any(longest in value.axes and find(Reduce, value) for value in values)
-    return again and not find(Scan, *values) and len(group.used_columns) == 1
+    return again and not find(Scan, *values) and len(group.used_columns) == 1 and not varies(longest.extent)
 
 
 def _along_memory(rows: int, extent: int, card: Card, can_exchange: bool) -> list[RowsSchedule]:

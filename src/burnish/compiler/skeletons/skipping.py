@@ -12,6 +12,7 @@ from burnish.compiler.ir.expr import Const, Expr, Reduce, const, op, position, r
 from burnish.compiler.ir.index import Axis, constant
 from burnish.compiler.ir.reductions import merged
 from burnish.compiler.tiling import Strip, power_of_two
+from burnish.problem.sizes import varies
 
 MAX_WRITTEN_OUT = 4
 MAX_STEPS = 4096
@@ -35,7 +36,7 @@ def live_steps(
         "min": op("where", live, position(step.index), const(step.extent, torch.int32)),
         "max": op("where", live, position(step.index + 1), const(0, torch.int32)),
     }
-    if step.extent <= MAX_WRITTEN_OUT:
+    if step.extent <= MAX_WRITTEN_OUT and not varies(step.extent):
         points = [{step: constant(number)} for number in range(step.extent)]
         first, end = (merged(kind, [(rewrite(value, at),) for at in points])[0] for kind, value in ends.items())
     else:

@@ -10,6 +10,7 @@ from burnish.compiler.skeletons.dots import MIN_DOT
 from burnish.compiler.skeletons.stream import Passes, StreamSchedule
 from burnish.compiler.tiling import power_of_two
 from burnish.device.cards import Card
+from burnish.problem.sizes import typical
 
 SEEDS = 10
 _TILES = ((128, 64, 8), (128, 128, 8), (128, 64, 4), (64, 64, 4), (128, 32, 4), (64, 128, 4), (64, 32, 4), (64, 32, 8))
@@ -60,7 +61,8 @@ def _spreads(
 
 
 def _programs(passes: Passes, s: StreamSchedule) -> int:
-    return math.ceil(passes.group.row.extent / s.rows) * math.prod(axis.extent for axis in passes.group.fixed) * s.parts
+    tiles = math.ceil(passes.group.row.extent / s.rows) * math.prod(axis.extent for axis in passes.group.fixed)
+    return typical(tiles * s.parts)
 
 
 def leaves_card_idle(passes: Passes, s: StreamSchedule, card: Card) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from burnish.graph.execute import call, on_meta
+from burnish.graph.execute import call
 from burnish.graph.graph import Graph, Names, Node, Ref, names_in, rename
 from burnish.graph.rewrites.einsum import as_matmul
+from burnish.graph.stand_ins import StandIns
 from burnish.problem.tensors import Meta
 
 CALLER = -1
@@ -25,7 +26,7 @@ class Editor:
     def __init__(self, graph: Graph) -> None:
         self.metas = dict(graph.metas)
         self.graph = replace(graph, metas=self.metas)
-        self.names = Names(graph.names())
+        self.names, self.stand_ins = Names(graph.names()), StandIns(self.graph)
         self.outputs = graph.outputs
         self.nodes: list[Node] = []
         self.places: dict[str, int] = {}  # of the call that makes each value
@@ -99,7 +100,9 @@ class Editor:
         node = Node((self.names.fresh(op.split(".")[0]),), f"torch.ops.aten.{op}", args, kwargs)
         if (result := self.remember(node)).name == node.outputs[0]:
             device = kwargs["device"].type if "device" in kwargs else self.metas[node.reads[0]].device
-            self.metas[result.name] = replace(Meta.of(call(node, *on_meta(self.graph, node))), device=device)
+            with self.stand_ins.calling():
+                meta = self.stand_ins.meta(call(node, *self.stand_ins.arguments(node)))
+            self.metas[result.name] = replace(meta, device=device)
             self.added.append(len(self.nodes))
             self._append(node)
         return result
@@ -164,7 +167,7 @@ class Editor:
     def _append(self, node: Node) -> None:
         self.places.update(dict.fromkeys(node.outputs, len(self.nodes)))
         self.nodes.append(node)
-        if node.is_pure and node.reads and self.frozen.issuperset(node.reads):
+        if node.is_pure and node.reads and self.frozen.issuperset(node.reads) and not node.varies:
             self.frozen.update(node.outputs)
 
     def _link(self, places: Iterable[int]) -> None:
