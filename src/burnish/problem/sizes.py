@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 import sympy
+from sympy.printing.precedence import PRECEDENCE
+from sympy.printing.str import StrPrinter
 from torch import SymInt
 
 PREFIX = "size_"
@@ -38,10 +40,6 @@ class Range:
 
 class Quotient(sympy.Function):
     """Rounded down. The dividend is never negative, so C's division and Python's agree."""
-
-    def _sympystr(self, printer: Any) -> str:
-        dividend, divisor = (printer.parenthesize(arg, 1000, strict=True) for arg in self.args)
-        return f"({dividend} // {divisor})"
 
 
 class Rough(float):
@@ -122,11 +120,18 @@ class Size:
         return eval(_code(repr(self)), {own.name: values.get(own.name, own.example) for own in self.ranges})
 
 
+class _Printer(StrPrinter):
+    def _print_Quotient(self, quotient: Quotient) -> str:
+        return "({} // {})".format(*(self.parenthesize(arg, PRECEDENCE["Mul"]) for arg in quotient.args))
+
+    def _print_Pow(self, power: sympy.Pow) -> str:
+        """Triton has no power of integers."""
+        return "*".join([self._print(power.base)] * int(power.exp))
+
+
 @functools.cache
 def _text(expression: sympy.Expr) -> str:
-    """Triton has no power of integers."""
-    text = re.sub(r"(\w+|\([^()]*\))\*\*(\d+)", lambda m: "*".join([m[1]] * int(m[2])), str(expression))
-    return text.replace("*", " * ")
+    return _Printer().doprint(expression).replace("*", " * ")
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from burnish.problem.sizes import largest
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
@@ -72,7 +73,7 @@ class DotEmitter(Emitter):
 
     def bind_whole(self, axis: Axis, least: int = MIN_DOT) -> None:
         block = max(power_of_two(axis.extent), least)
-        self._bind_twins(axis, block, self.constant(f"WIDTH_{axis.extent}", block), None)
+        self._bind_twins(axis, block, self.constant(f"WIDTH_{largest(axis.extent)}", block), None)
 
     def bind_step(self, axis: Axis, block: int, start: Tile) -> None:
         self._bind_twins(axis, block, self.constant("BLOCK_N", block), start)
@@ -125,7 +126,7 @@ class DotEmitter(Emitter):
             "tl.dot({}, {}, {} * (1 / {}))", high, right_high, small, literal(LOW_SCALE), name="product"
         )
         peak = self.hold(self.collapse(self.define("tl.abs({})", total), [1], "max", FLOAT), FLOAT, self.row.axes)
-        failed = cast(fails(peak, None if weighs else const(8 * math.sqrt(k.extent), FLOAT)), torch.int32)
+        failed = cast(fails(peak, None if weighs else const(8 * math.sqrt(largest(k.extent)), FLOAT)), torch.int32)
         assert self.failures is not None
         self.update([self.failures], [self.define("{} | {}", self.current(self.failures), self.tile(failed))])
         unscale = const(2.0**-14, FLOAT) if bounded else op("exact_inverse", scale)
