@@ -24,13 +24,19 @@ def capped_softmax(logits, temperature):
     size = 4096
     parts = hl.specialize(width // size)
     blocks, shares = logits.view(count * parts, size), torch.empty_like(logits).view(count * parts, size)
-    sums = torch.empty([count * parts], device=logits.device)
+    peaks = torch.empty([count * parts], device=logits.device)
+    sums = torch.empty_like(peaks)
     for block in hl.tile(count * parts):
         scores = 30 * torch.tanh(blocks[block, :] / 30) / temperature[block.index // parts, 0][:, None]
-        sums[block] = torch.logsumexp(scores, -1)
+        peak = torch.amax(scores, -1)
+        peaks[block] = peak
+        sums[block] = torch.exp(scores - peak[:, None]).sum(-1)
     hl.barrier()
     for block in hl.tile(count * parts):
         row = block.index // parts
-        total = torch.logsumexp(sums[row[:, None] * parts + hl.arange(parts)[None, :]], -1, keepdim=True)
-        shares[block, :] = torch.exp(30 * torch.tanh(blocks[block, :] / 30) / temperature[row, 0][:, None] - total)
+        others = row[:, None] * parts + hl.arange(parts)[None, :]
+        largest = torch.amax(peaks[others], -1, keepdim=True)
+        total = (sums[others] * torch.exp(peaks[others] - largest)).sum(-1, keepdim=True)
+        again = 30 * torch.tanh(blocks[block, :] / 30) / temperature[row, 0][:, None]
+        shares[block, :] = torch.exp(again - largest) * (1 / total)
     return shares.view(count, width)

@@ -90,7 +90,7 @@ def _flat(axes: Sequence[Axis]) -> Index:
 
 @functools.cache
 def patch(
-    size: int, shape: tuple[int, ...], least: tuple[int, ...], period: int, reduced: tuple[bool, ...]
+    size: int, shape: tuple[int, ...], least: tuple[int, ...], period: float, reduced: tuple[bool, ...]
 ) -> tuple[int, ...]:
     """The box of `size` cells that wastes least at the edges. Long last sides, of `period` a cell, store best, and long
     `reduced` sides leave fewest partial results."""

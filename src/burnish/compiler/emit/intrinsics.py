@@ -116,6 +116,15 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """Rounded, and still in fp32. Converted by itself, a value would go through the slow unit that does exp."""
+    if INTERPRETED:
+        return x.to(tl.bfloat16).to(tl.float32)
+    else:
+        return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def to_tf32(x: tl.tensor) -> tl.tensor:
     """Round to nearest, because the tensor cores would truncate."""
     bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000

@@ -25,7 +25,7 @@ FORMS = {
     "round": "libdevice.rint({})",
     "divide_exactly": "tl.div_rn({}, {})",
     "where": "tl.where({}, {}, {})",
-    "to_bfloat16": "{}.to(tl.bfloat16).to(tl.float32)",
+    "to_bfloat16": "to_bfloat16({})",
     "to_float16": "{}.to(tl.float16).to(tl.float32)",
 }
 

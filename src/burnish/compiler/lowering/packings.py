@@ -92,7 +92,8 @@ class Geometry:
             tiles * steps * max(step * size + 32, 96) * (1 / self.spans[-2].row_taps if walks else 1 + tile / 256) / 7e6
         )
         stored = typical(self.images * math.prod(span.rows for span in self.spans)) * self.groups * self.width * size
-        return stored * (2 if exact else 1) / 1.2e6 + max(products, copies) + tiles * tile / 4e6
+        passes = (2 if exact else 1) * (last.advance // last.block if last.fold == "window" else 1)  # one for each tap
+        return stored * passes / 1.2e6 + max(products, copies) + tiles * tile / 4e6
 
 
 @functools.cache

@@ -59,7 +59,12 @@ def lower(
         return [main.emit(stored, deferred, None)], stages
     failed = repairs.flags_for(main.count, names)
     plain = replace(
-        schedule, persistent=0, lanes=False, tma_store=False, warps=max(schedule.warps, 8 * (schedule.m > 64))
+        schedule,
+        persistent=0,
+        resident=0,
+        lanes=False,
+        tma_store=False,
+        warps=max(schedule.warps, 8 * (schedule.m > 64)),
     )
     repair = skeleton(group, operands, plain, card, names.fresh(f"{name}{REPAIR}"), main.loop.part)
     return [main.emit(stored, deferred, failed), repair.emit_repair(stored, deferred, failed)], stages
@@ -81,6 +86,8 @@ class Contraction:
         scheme = {"split": "fp32 product as three fp16 ones", "native": "product"}[schedule.scheme]
         self.kernel = Kernel(name, f"A {shape} {scheme}, with its epilogue.", 0)
         self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
+        if schedule.resident:
+            self.kernel.options["maxnreg"] = min(2048 // (schedule.warps * schedule.resident) // 8 * 8, 255)
         self.emitter = Emitter(self.kernel, 2)
         self.loop = MainLoop(self.emitter, product, self.tiling, operands, schedule, card, part)
         self.card, self.exact = card, False

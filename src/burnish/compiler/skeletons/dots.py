@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 
-from burnish.problem.sizes import largest
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
@@ -17,6 +16,7 @@ from burnish.compiler.skeletons.operands import Operand
 from burnish.compiler.skeletons.repairs import fails
 from burnish.compiler.streams import factors_of
 from burnish.compiler.tiling import power_of_two
+from burnish.problem.sizes import largest
 
 MIN_DOT = 16
 _WITHIN_ONE = ("tanh", "sigmoid", "sin", "cos")

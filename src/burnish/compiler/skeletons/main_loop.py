@@ -47,6 +47,8 @@ class ProductSchedule:
     persistent: int = 0  # how many programs on each multiprocessor loop over all the tiles
     tma_store: bool = False
     apart: bool = False  # whether leading phases get tiles of their own, which skip the taps that they do not use
+    wide: bool = False  # whether patches keep long rows, which store best, at the cost of more waste at the edges
+    resident: int = 0  # how many programs must fit on a multiprocessor, even if that spills a few registers
     fields: int = 1  # how many blocks of K one word of quantised weights holds
     rolls: bool = False  # whether a sweep walks down the rows of a convolution, and loads each just once
 

@@ -70,7 +70,7 @@ class Space:
     def _box(self, s: ProductSchedule) -> tuple[int, ...]:
         windows = self.windows
         least = tuple(math.ceil(run / period) for run, period in zip(self.runs[1:], windows.periods))
-        return patch(self._sizes(s)[1], windows.cells, least, windows.periods[-1], self.reduces[1:])
+        return patch(self._sizes(s)[1], windows.cells, least, windows.periods[-1] / (1 + 4 * s.wide), self.reduces[1:])
 
     def tiling(self, oriented: Product, s: ProductSchedule) -> Tiling:
         boxes = self._box(s), self.windows.phase_box(s.apart)
@@ -204,6 +204,8 @@ class Space:
             replace(s, k=s.k * 2, stages=max(s.stages // 2, 2)),
             replace(s, k=s.k // 2, stages=min(s.stages * 2, 7) if s.sweep == 1 else s.stages),
             replace(s, apart=not s.apart),
+            replace(s, resident=self._fit(s)) if self._fit(s) > 1 else s,
+            other if self._box(other := replace(s, wide=not s.wide)) != self._box(s) else s,
             replace(s, sweep=SWEEP if s.sweep == 1 else 1, persistent=0),
             replace(s, persistent=0) if s.persistent else self._persistent(s),
             replace(s, persistent=s.persistent + bool(s.persistent)),
