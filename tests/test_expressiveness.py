@@ -37,6 +37,29 @@ def test_convolution_with_its_activation(layer, shape, dtype):
     assert len(launches(subject.assert_right())) == 1
 
 
+class Caches(nn.Module):
+    def __init__(self, peeks):
+        super().__init__()
+        self.project, self.peeks = nn.Linear(24, 64), peeks
+        for name in ("keys", "values"):
+            self.register_buffer(name, randn(2, 50, 16))
+
+    def forward(self, x, position):
+        key, value = self.project(x).view(1, 2, 2, 16).permute(1, 2, 0, 3)
+        before = self.values[:, 7] * key.sum() if self.peeks else 0
+        self.keys.index_copy_(1, position, key.roll(8, -1) * position.cos())
+        self.values.index_copy_(1, position, value)
+        return (self.keys * self.values).sum(1) + before
+
+
+@pytest.mark.parametrize("peeks", [False, True])
+def test_keys_and_values_are_written_by_one_kernel_unless_the_old_ones_are_read(peeks):
+    subject = Subject(Caches(peeks), randn(1, 24), torch.tensor([7]))
+    candidate = subject.assert_right()
+    assert max(len(region.graph.written) for region in subject.layout.regions) == 2 - peeks
+    assert peeks or len(launches(candidate)) == 3
+
+
 def test_cache_write_touches_only_its_rows():
     class Cache(nn.Module):
         def __init__(self):

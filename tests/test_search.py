@@ -18,6 +18,8 @@ from burnish.judge.verdict import Timing, Verdict
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Settings
 from burnish.problem.python_file import FileProblem
+from burnish.search import planning
+from burnish.search.result import RegionResult
 from burnish.search.tuner import Tuner
 from burnish.search.workshop import Workshop
 from burnish.store.store import FORMAT, Store
@@ -146,3 +148,22 @@ def test_a_store_that_cannot_be_read_is_left_alone():
     with pytest.raises(BurnishError, match="Cannot use the store"):
         Store()
     assert path.read_text().startswith("not a database")
+
+
+def test_a_region_goes_to_inductor_where_that_is_clearly_faster(tmp_path, monkeypatch):
+    text = DENSE.replace("self.norm(self.linear(x) * scale).softmax(-1)", "(x * scale).sin().cos().abs().sqrt().tanh()")
+    problem = FileProblem(name="p", path=write(tmp_path / "p.py", text), settings=Settings())
+    monkeypatch.setattr(planning, "LONG_PLAN", 1)
+    with Workshop("cpu") as workshop, workshop.judge(problem) as judge:
+        survey = judge.survey()
+        planner = planning.Planner(workshop, judge, survey, survey.graph, time.monotonic() + 600, lambda text: None)
+        planner.layout = cut(survey.graph, lambda node: True)
+        (region,) = planner.layout.regions
+        key, scope = region.graph.digest, Scope(survey.graph, region)
+        planner.reports[key] = RegionResult(label="", where="", repeats=1, before=1.0)
+        tuners = {key: Tuner(scope, None, judge, None, workshop.store, "", lambda trial: None)}
+        for seconds, chosen in ((0.99, False), (0.5, True)):
+            monkeypatch.setattr(judge, "race", lambda *_, seconds=seconds: [Timing(plain=1.0), Timing(plain=seconds)])
+            planner._ask_inductor(tuners)
+            assert bool(planner.chosen) == chosen
+        assert "torch.compile(run" in planner.plan().modules["region_0"] and planner.verdict(planner.plan()).accepted

@@ -75,6 +75,10 @@ class Group(abc.ABC):
         fit = self.fitting(stage, mapping) if mapping is not None else None
         return fit[0].with_member(stage, fit[1]) if fit else None
 
+    def with_store(self, stage: Stage) -> Self | None:
+        """With another indexed store, if this skeleton can make it beside its own."""
+        return None
+
     def with_sibling(self, stage: Stage) -> Self | None:
         """With another contraction, if this skeleton can do one beside its own."""
         return None
@@ -209,6 +213,13 @@ class RowsGroup(Group):
     def joined(self, stage: Stage) -> Self | None:
         return super().joined(stage) or self._regrouped_around(stage)
 
+    def with_store(self, stage: Stage) -> Self | None:
+        """One of the same size that has nothing to do with the others, as a cache's values beside its keys."""
+        touched = {load.tensor for member in self.members.values() for load in member.stage.loads} | {*self.members}
+        apart = stage.target not in touched and not any(load.tensor in self.members for load in stage.loads)
+        fits = not stage.reduction and math.prod(axis.extent for axis in stage.axes) == self.row.extent
+        return self.with_member(stage, _spread(stage.axes, self.row)) if apart and fits and not self.columns else None
+
     def _regrouped_around(self, stage: Stage) -> Any:
         """Pointwise members have no rows of their own, so they take those of a reduction that reads them."""
         read = next((load for load in stage.loads if load.tensor in self.members), None)
@@ -314,6 +325,10 @@ def grown(group: Group, later: Sequence[Stage], pending: Iterable[Tensor] = ()) 
     """The group with every one of the `later` stages that can join it. Other kernels make the `pending` tensors, after
     this one."""
     if any(member.stage.at for member in group.members.values()):
+        for stage in later:
+            if not (stage.at and (joined := group.with_store(stage))):
+                break
+            group = joined
         return group
     waiting = set(pending)
     for stage in later:

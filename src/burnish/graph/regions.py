@@ -206,12 +206,25 @@ def _group(
             start(pending(work), True)
         start(pending(list(wanted)), False)
 
+    def fed_by(write: Node) -> int | None:
+        """The group that makes what is written, if it may write it too: nothing from there on reads the old value."""
+        before = pending(list(write.reads))
+        latest = max(home.get(name, -1) for member in (*before, write) for name in member.reads)
+        if latest < max(last_write, 0) or not groups[latest][0] or latest in rolled.values():
+            return None
+        later = [*(member for _, members in groups[latest:] for member in members), *waiting.values()]
+        return None if any(write.writes in member.reads for member in later) or write.writes in viewed else latest
+
+    viewed = {name for node in nodes if node.is_view for name in node.reads}
     rolled: dict[int, int] = {}  # the group of each loop, which takes nothing after it
     for node in nodes:
         if loop := loops.get(id(node)):
             if id(loop) not in rolled:
                 start(pending([name for member in loop.nodes for name in member.reads]), True)
             place([*pending(list(node.reads)), node], rolled.setdefault(id(loop), len(groups) - 1))
+            continue
+        if node.writes and compilable(node) and (maker := fed_by(node)) is not None:
+            place([*pending(list(node.reads)), node], last_write := maker)
             continue
         if node.writes:  # whatever reads the old value goes first
             flush([name for name, reader in waiting.items() if not reader.is_view] + node.reads)

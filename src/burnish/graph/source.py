@@ -81,6 +81,10 @@ def as_pytorch(graph: Graph, name: str = "PyTorch calls", rewrites: tuple[str, .
     return plan(cut(graph, lambda node: False), {}, name, rewrites)
 
 
+def through_torch_compile(candidate: Candidate) -> Candidate:
+    return candidate.followed_by("run = torch.compile(run, dynamic=False)", "PyTorch calls through torch.compile")
+
+
 def as_function(graph: Graph) -> Callable[..., Any]:
     """For a graph with no weights. It can be pickled, and traced again."""
     body = ["aten = torch.ops.aten"]
@@ -169,15 +173,15 @@ def _region_call(region: Region, module: str, packed: str) -> list[str]:
     where = next((node.module for node in region.nodes if node.module), "")
     lines = [f"# {region.label}" + (f", in {where!a}" if where else "")]
     inputs = {name: _conformed(region, name) for name in graph.inputs}
-    for name in graph.written:
-        lines.append(f"written = {inputs[name]}")
-        inputs[name] = "written"
+    for name in sorted(graph.written):
+        lines.append(f"_{name} = {inputs[name]}")
+        inputs[name] = f"_{name}"
     hidden = ", ".join(f'"{own.name}": {own.name}' for own in graph.sizes if own.name not in graph.size_places)
     lines.append(
         assignment(region.outputs, f"{module}.run({packed}, {{{hidden}}}, [{', '.join(inputs.values())}])", True)
     )
-    for name in graph.written:
-        lines += [f"if written is not {region.outer[name]}:", f"    {region.outer[name]}.copy_(written)"]
+    for name in sorted(graph.written):
+        lines += [f"if {inputs[name]} is not {region.outer[name]}:", f"    {region.outer[name]}.copy_({inputs[name]})"]
     return lines
 
 

@@ -182,7 +182,8 @@ class Court:
         )
 
     def _load_ahead(self, candidate: Candidate, graph: Graph | None) -> None:
-        generated = candidate.launches or candidate.modules
+        traces = any("torch.compile(" in text for text in candidate.modules.values())
+        generated = (candidate.launches or candidate.modules) and not traces
         if graph and generated and self.device != "cpu" and candidate.digest not in self.loaded:
             self.loaded.add(candidate.digest)
             with contextlib.suppress(Exception):  # whatever stops this will show when it runs, or needs real values

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from burnish.errors import BurnishError
 from burnish.graph.floor import work_of
 from burnish.graph.graph import Graph
+from burnish.graph.source import through_torch_compile
 from burnish.judge import baselines
 from burnish.judge.court import Contender
 from burnish.judge.judge import Judge
@@ -159,9 +160,9 @@ def _decide(result: Result, judge: Judge, names: list[str], profiled: bool, grap
     """Choose among the plan and the baselines that are candidates. Then time the choice afresh, beside them all."""
     options: dict[str, Contender] = {name: name for name in names if name in baselines.CANDIDATES}
     if result.candidate:
-        options["plan"] = result.candidate
-        if result.candidate.rewrites and not result.candidate.modules and baselines.COMPILE in names:
-            compiled = _through_torch_compile(result.candidate)
+        options["plan"], fixed = result.candidate, not result.interface["sizes"]  # or each size would compile anew
+        if result.candidate.rewrites and not result.candidate.modules and baselines.COMPILE in names and fixed:
+            compiled = through_torch_compile(result.candidate)
             if judge.try_out(None, compiled, BASELINE_SECONDS).accepted:
                 options["compiled plan"] = compiled
     first = dict(zip(options, judge.race(None, list(options.values()), RACE_SECONDS / 2)))
@@ -197,7 +198,3 @@ def _replayed_if_faster(plan: Candidate, timing: Timing, judge: Judge) -> Candid
     replayed = plan.followed_by(f"{note}\nREPLAY = True")
     before, after = judge.race(None, [plan, replayed], RACE_SECONDS / 4)
     return replayed if after.plain and before.plain and after.plain < 0.97 * before.plain else plan
-
-
-def _through_torch_compile(candidate: Candidate) -> Candidate:
-    return candidate.followed_by("run = torch.compile(run, dynamic=False)", "PyTorch calls through torch.compile")

@@ -34,6 +34,8 @@ FP32_ERROR = 2e-6
 """A convolution that is further off than this, relative to its result, has used TF32."""
 SHORT_KERNEL = 60e-6
 """Seconds. Between longer kernels the gaps do not count."""
+LONG_PLAN, MAX_FOR_INDUCTOR = 8, 3
+"""Regions."""
 
 
 @dataclass
@@ -227,7 +229,22 @@ class Planner:
                     f"No kernel for {report.label} passed. The first was {first.outcome}: {first.reason}."
                 )
             del gaps[key]
+        self._ask_inductor(tuners)
         self._overlap(proposers)
+
+    def _ask_inductor(self, tuners: dict[str, Tuner]) -> None:
+        """For the few regions that are still furthest above their floor. A short plan meets it whole, as a baseline."""
+        reports = {key: self.reports[key] for key in tuners if self.reports[key].before}
+        seconds = {key: report.after or report.before or 0 for key, report in reports.items()}
+        gaps = {key: own.repeats * (seconds[key] - 2 * (own.floor or 0)) for key, own in reports.items()}
+        total = sum(own.repeats * seconds[key] for key, own in reports.items())
+        for key in sorted(gaps, key=gaps.__getitem__, reverse=True)[:MAX_FOR_INDUCTOR]:
+            long = len(self.layout.regions) >= LONG_PLAN and not self.graph.sizes
+            if long and gaps[key] > total / 10 and time.monotonic() < self.deadline:
+                self.progress(f"{reports[key].label}: trying Inductor")
+                rival = source.through_torch_compile(source.as_pytorch(tuners[key].scope.region.graph))
+                if after := tuners[key].challenge(rival, self.chosen.get(key)):
+                    self.chosen[key], reports[key].after, reports[key].chosen = rival, after, rival.name
 
     def _overlap(self, proposers: dict[str, tuple[Region, ScheduleProposer]]) -> None:
         """Dependent launch spans regions, so only a race of whole plans can tell whether it pays."""
@@ -238,7 +255,11 @@ class Planner:
         if not (card and builders and card.has_tma) or launches < 2 or seconds > SHORT_KERNEL * launches:
             return
         self.progress("trying dependent launch")
-        changed = {key: proposers[key][1].overlapping(candidate) for key, candidate in self.chosen.items()}
+        changed = {
+            key: proposers[key][1].overlapping(candidate)
+            for key, candidate in self.chosen.items()
+            if candidate.launches
+        }
         building = [builders.submit(candidate, proposers[key][0].graph) for key, candidate in changed.items()]
         changed = {key: new for (key, new), built in zip(changed.items(), building) if not screened(built.result())}
         with contextlib.suppress(WorkerFailure):

@@ -1,5 +1,6 @@
 """The search loop: propose, compile in parallel, prune, race. It does not care who writes the candidates."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -24,6 +25,7 @@ MAX_ROUNDS = 4
 WORTHWHILE = 0.985
 """A round that does not bring the best time below this share of what it was is the last."""
 FINALISTS = 4
+CLEARLY = 0.95
 
 
 class Proposer(Protocol):
@@ -147,6 +149,15 @@ class Tuner:
                 if self._passes(candidate):
                     return candidate, seconds
             ranked = [candidate for candidate in ranked if candidate.digest in self.times]
+        return None
+
+    def challenge(self, rival: Candidate, holder: Candidate | None) -> float | None:
+        """The seconds of a candidate from elsewhere, if it is accurate and clearly beats the holder or plain calls."""
+        self._record(rival, verdict := self.judge.try_out(self.scope, rival))
+        with contextlib.suppress(WorkerFailure):
+            if verdict.accepted:
+                old, new = self.judge.race(self.scope, [holder or as_pytorch(self.scope.region.graph), rival], 0.1)
+                return new.seconds if new.seconds < CLEARLY * old.seconds and self._passes(rival) else None
         return None
 
     def _passes(self, candidate: Candidate) -> bool:
