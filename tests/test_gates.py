@@ -7,9 +7,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from subjects import Subject, Then
+from subjects import SPECIAL, Subject, Then, launches
 from torch import nn, randn
 
+from burnish.compiler.form import Form
 from burnish.graph import rewrites, source
 from burnish.search.schedules import ScheduleProposer
 
@@ -53,3 +54,14 @@ def test_random_gates(seed):
     for place in range(2):
         chosen = {key: own[place % len(own)] for key, own in firsts.items()}
         subject.assert_right(source.plan(subject.layout, chosen, "random"))
+
+
+def by_hand(x):
+    return (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+@pytest.mark.parametrize("norm", [by_hand, nn.RMSNorm(300), nn.LayerNorm(300)], ids=["by hand", "rms", "layer"])
+def test_the_norm_of_one_token_needs_no_kernel(norm):
+    model = nn.Sequential(nn.Linear(280, 300), nn.Tanh(), Then(nn.Linear(300, 540), F.glu, norm))
+    subject = Subject(model.half(), randn(1, 280).half())
+    assert len(launches(subject.assert_right(subject.tuned(None, Form(recomputes=True)), SPECIAL))) == 2

@@ -85,7 +85,9 @@ def test_latent_heads_load_their_cache_once():
         return ((q @ cache.mT + q_rope @ rope.mT) / 9).softmax(-1) @ cache
 
     subject = Subject(latent, *(randn(2, n, d).bfloat16() for n in (5, 200) for d in (48, 16)))
-    text = subject.assert_right(streamed(subject, StreamSchedule(16, 16, 2, 2, 64, 12))).modules["region_0"]
+    candidate = subject.assert_right(streamed(subject, StreamSchedule(16, 16, 2, 2, 64, 13)))
+    text = candidate.modules["region_0"]
+    assert len(launches(candidate)) == 2
     assert text.count("tl.dot(") == 3 and text.count("tl.load(x_1_ptr") == 1
 
 

@@ -1,9 +1,12 @@
 """How intermediate results are stored: cut to the part that is read, laid out like the output, or not at all."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from burnish.compiler.ir.expr import Expr, Load, Program, Reduce, Stage, Tensor, axes_for, indices_of
+from burnish.compiler.ir.index import Index
 from burnish.compiler.product import as_product
 from burnish.graph.graph import Names
 from burnish.problem.sizes import varies
@@ -42,14 +45,36 @@ def _laid_out(shape: tuple[int, ...], old: Meta, model: Meta) -> Meta:
     return Meta.dense(shape, old.dtype).in_order(order)
 
 
-def _reading(stage: Stage, old: Tensor, new: Tensor) -> Stage:
+def _reading(stage: Stage, old: Tensor, new: Tensor, at: Sequence[Index] | None = None) -> Stage:
     def moved(node: Any) -> Expr:
-        return new[node.indices] if isinstance(node, Load) and node.tensor is old else node
+        return new[at or node.indices] if isinstance(node, Load) and node.tensor is old else node
 
     return stage.with_loads(moved) if any(load.tensor is old for load in stage.loads) else stage
 
 
 def recomputed(program: Program, names: Names) -> Program | None:
+    """With cheap work repeated where that saves storing it. None if there is no such work."""
+    return _product_repeated(program, names) or _statistics_repeated(program)
+
+
+def _statistics_repeated(program: Program) -> Program | None:
+    """A single row's statistics are worked out anew for each of the sums along it, and so need no kernel."""
+    stages = list(program.stages)
+    for place in reversed(range(len(stages))):
+        stage, old = stages[place], stages[place].target
+        readers = [later for later in stages[place + 1 :] if any(load.tensor is old for load in later.loads)]
+        shapes = {reader.target.shape for reader in readers}
+        if not isinstance(stage.reduction, Reduce) or old.meta.numel > 1 or old in program.outputs or len(shapes) != 1:
+            continue
+        sums = all(isinstance(r.reduction, Reduce) and r.reduction.extent == stage.reduction.extent for r in readers)
+        if sums and not any(map(as_product, readers)) and math.prod(shape := shapes.pop()) > 1:
+            new = Tensor(old.name, Meta.dense(shape, old.meta.dtype))
+            stages[place] = Stage(new, axes_for(shape), stage.value)
+            stages = [_reading(own, old, new, indices_of(own.axes)) if own in readers else own for own in stages]
+    return replace(program, stages=tuple(stages)) if stages != list(program.stages) else None
+
+
+def _product_repeated(program: Program, names: Names) -> Program | None:
     """With a second copy of a shallow contraction for the stages that wait for its statistics, if there are any."""
     first = next((stage for stage in program.stages if as_product(stage) and stage.target not in program.frozen), None)
     if first is None or first.target in program.outputs or first.reduction.extent > MAX_RECOMPUTED_DEPTH:  # type: ignore[union-attr]

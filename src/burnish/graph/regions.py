@@ -13,6 +13,7 @@ from burnish.problem.sizes import typical
 MAX_NODES = 96
 """Compile time grows faster than a kernel does, so long chains are cut."""
 MAX_THIN, MAX_CHAIN = 256, 8
+_NORMS = ("rms_norm", "layer_norm", "native_layer_norm", "mean")
 _NO_EPILOGUE = frozenset(
     """cat pad constant_pad_nd upsample_nearest1d upsample_nearest2d upsample_nearest3d group_norm instance_norm
     layer_norm rms_norm _native_batch_norm_legit""".split()
@@ -66,9 +67,8 @@ def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     thin = _thin(graph, frozen)
     rest = [node for node in graph.nodes if id(node) not in done]
     loops = (loop for loop in find_loops(graph, rest) if all(map(compilable, loop.body)))
-    groups = _group(
-        rest, compilable, _prologues(graph, thin), thin, {id(n): loop for loop in loops for n in loop.nodes}
-    )
+    prologues = _prologues(graph, thin) | _norms_of_one_token(graph)
+    groups = _group(rest, compilable, prologues, thin, {id(node): loop for loop in loops for node in loop.nodes})
     readers = graph.readers()
     steps: list[Node | Region] = []
     for fused, nodes in groups:
@@ -149,6 +149,21 @@ def _prologues(graph: Graph, thin: set[int]) -> set[int]:
             found.add(id(node))
             made.update(node.outputs)
     return found
+
+
+def _norms_of_one_token(graph: Graph) -> set[int]:
+    """The calls of each norm whose result only a product with one row reads. Its programs each hold that whole row."""
+    readers, chains = graph.readers(), dict[int, list[Node]]()  # each call's, among those that lead only to a product
+    for node in reversed(graph.nodes):
+        uses = [chains.get(id(reader)) for name in node.outputs for reader in readers.get(name, [])]
+        if flops := flops_of(graph, node):
+            if flops == 2 * max(typical(graph.metas[name].numel) for name in node.reads):
+                chains[id(node)] = []
+        elif node.is_pure and uses and uses[0] is not None and all(chain is uses[0] for chain in uses):
+            chains[id(node)] = uses[0]
+            uses[0].append(node)
+    normed = {id(chain): chain for chain in chains.values() if any(node.op in _NORMS for node in chain)}
+    return {id(node) for chain in normed.values() for node in chain}
 
 
 def _thin(graph: Graph, frozen: set[str]) -> set[int]:

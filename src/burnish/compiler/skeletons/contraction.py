@@ -89,6 +89,7 @@ class Contraction:
         if schedule.resident:
             self.kernel.options["maxnreg"] = min(2048 // (schedule.warps * schedule.resident) // 8 * 8, 255)
         self.emitter = Emitter(self.kernel, 2)
+        self.emitter.store_options = ', cache_modifier=".cs"' * schedule.streams
         self.loop = MainLoop(self.emitter, product, self.tiling, operands, schedule, card, part)
         self.card, self.exact = card, False
         self.patches = self._swept()

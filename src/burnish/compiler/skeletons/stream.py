@@ -16,6 +16,7 @@ from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.reductions import softmax_shift
 from burnish.compiler.online import in_one_pass, peak_of, so_far
 from burnish.compiler.pieces import in_pieces, is_padded
+from burnish.compiler.product import MIN_DEPTH
 from burnish.compiler.skeletons import repairs
 from burnish.compiler.skeletons.dots import DotEmitter, Operands, dot_dtype
 from burnish.compiler.skeletons.operands import Packer
@@ -248,7 +249,9 @@ class _Stream:
             value: Expr = parts[reduce]
             if peak := peak_of(reduce):
                 value *= op("exp_of_difference", parts[peak], softmax_shift(merged[peak]))
-            target = Tensor(names.fresh(f"{name}_merged"), Meta.dense(shape, reduce.dtype))
+            if self.part.extent >= MIN_DEPTH:  # each column merges its row's statistics too, which saves a kernel
+                axes = max(map(axes_of, loop), key=len)
+            target = Tensor(names.fresh(f"{name}_merged"), Meta.dense(tuple(a.extent for a in axes), reduce.dtype))
             stages.append(_stage(target, axes, Reduce(reduce.kind, (self.part,), (value,), 0)))
             merged[reduce] = target[indices_of(axes)]
         return parts, [*stages, _finished(member.stage, group, merged, member.value)]
