@@ -48,4 +48,4 @@ def test_a_file_saved_on_windows(tmp_path):
 
 
 def test_the_suite_is_found_whole():
-    assert len(problem_files(ROOT / "workloads")) == 49
+    assert len(problem_files(ROOT / "workloads")) == 50

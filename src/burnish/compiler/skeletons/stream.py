@@ -57,8 +57,11 @@ class Passes:
                 self.streamed.append(axis)
         self.padded = [axis for axis in self.axes if axis not in self.streamed and is_padded(axis)]
         for axis in self.padded * pieces:
-            stored, halves = in_pieces(stored, axis)
-            self._survey(stored, [*(other for other in self.axes if other is not axis), *halves])
+            split, halves = in_pieces(stored, axis)
+            sums = (r for r in find(Reduce, *(m.value for m in split)) if r.axes - {group.row, *group.fixed})
+            if all(factors_of(reduce, group.row) for reduce in sums):  # a piece that is masked whole leaves no dot
+                stored = split
+                self._survey(stored, [*(other for other in self.axes if other is not axis), *halves])
         values = in_one_pass([member.value for member in stored], group.row, self.streamed)
         self.stored = [replace(member, value=value) for member, value in zip(stored, values)]
         depths: dict[Reduce, int] = {}
