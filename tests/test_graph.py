@@ -7,7 +7,10 @@ from subjects import Subject
 from torch import nn, randn
 
 from burnish.graph import source
+from burnish.graph.capture import NotCapturable, capture
 from burnish.graph.floor import work_of
+from burnish.problem.problem import Instance, Settings
+from burnish.runtime import binding
 
 
 class Stateful(nn.Module):
@@ -68,3 +71,27 @@ def test_work_on_weights_alone_is_prepared_but_never_handed_to_the_caller():
 def test_the_floor_counts_each_byte_and_product_once():
     work = work_of(Subject(nn.Sequential(nn.Embedding(1000, 16), nn.Linear(16, 32, bias=False)), torch.arange(8)).graph)
     assert (work.nbytes, work.float_flops) == (8 * 8 + 4 * (8 * 16 + 16 * 32 + 8 * 32), 2 * 8 * 16 * 32)
+
+
+class Holder:
+    def __init__(self, total):
+        self.total, self.scale = total, 2
+
+
+def test_an_objects_tensors_are_inputs_that_may_be_written_to_but_not_replaced():
+    def adding(x, holder):
+        return holder.total.add_(x * holder.scale).sum(), holder
+
+    def replacing(x, holder):
+        holder.total = holder.total + x
+        return holder.total.sum()
+
+    def graph_of(function, holder):
+        return capture(Instance(binding.Function(function), (torch.ones(3), holder), {}, Settings())).graph
+
+    graph = graph_of(adding, holder := Holder(torch.zeros(3)))
+    assert graph.written == {graph.inputs[1]} and graph.outputs[1] == binding.stand_in(0) and not holder.total.any()
+    with pytest.raises(NotCapturable, match="replaces what it holds"):
+        graph_of(replacing, holder)
+    holder.itself = holder
+    assert not binding.is_holder(holder)

@@ -118,3 +118,27 @@ def test_pretrained_weights_keep_their_predictions(name):
         got, expected = torch.compile(model, backend="burnish")(**inputs)[0], model(**inputs)[0]
     assert torch.equal(got.argmax(-1), expected.argmax(-1)) and any(own.result for own in outcomes)
     torch.testing.assert_close(got, expected, rtol=1e-2 if got.is_cuda else 1e-4, atol=1e-2 if got.is_cuda else 1e-3)
+
+
+def test_generation_from_a_package_runs_our_kernels_for_every_token(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    options = [text for name, value in OPTIONS.items() for text in (f"--{name}", value)]
+    sizes = ["--set", "generate=True", "--set", "batch=2", "--set", "length=16"]
+    assert (
+        burnish_json("optimize", f"hf:{tmp_path}/base", "-o", tmp_path / "fast", *sizes, *options)["winner"] == "plan"
+    )
+    code = f"""
+        import fast, torch, transformers
+        from fast import plan, test_package
+
+        model = transformers.LlamaForCausalLM.from_pretrained("base").to("{DEVICE}")
+        quick, steps, run = fast.apply(model), [], plan.run
+        plan.run, plan.REPLAY = lambda *given: steps.append(1) or run(*given), False
+        prompt = torch.tensor([[0, 0, 5, 6, 7], [8, 9, 10, 11, 12]], device="{DEVICE}")
+        settings = dict(cache_implementation="static", max_cache_len=16, disable_compile=True, min_new_tokens=6)
+        settings |= dict(attention_mask=prompt.sign(), max_new_tokens=6)
+        assert torch.equal(quick.generate(prompt, **settings), model.generate(prompt, **settings))
+        assert (len(steps), fast.fallbacks(quick)) == (5, 1)  # the prompt goes to the original
+        test_package.test_matches_the_original_with_other_weights()
+    """
+    python_without_burnish(code, tmp_path, TRITON_INTERPRET=os.environ.get("TRITON_INTERPRET", "0"))

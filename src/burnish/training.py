@@ -12,7 +12,6 @@ from burnish.errors import BurnishError
 from burnish.problem.problem import blamed_on
 from burnish.runtime import binding, module
 from burnish.search.live import Options
-from burnish.torch_private import pytree
 
 
 def optimize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> nn.Module:
@@ -28,7 +27,7 @@ def optimize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], op
     object.__setattr__(fast, "__dict__", vars(model))  # so the two share their mode and attributes as well
     module.compile_in_place(fast, backend=backend.backend, options=chosen)
     spares = {id(tensor): _spare(tensor) for tensor in binding.tensors_in((args, kwargs))}  # one given twice stays one
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: spares[id(tensor)], (args, kwargs))
+    args, kwargs = binding.map_tensors(lambda tensor: spares[id(tensor)], (args, kwargs))
     with _leaving_no_trace(fast), torch.enable_grad(), blamed_on("A training step on the example"):
         outputs = [tensor for tensor in binding.tensors_in(fast(*args, **kwargs)) if tensor.requires_grad]
         leaves = [

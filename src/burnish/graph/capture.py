@@ -44,9 +44,20 @@ class _Call(nn.Module):
         self.instance = lambda: instance  # hidden from export, which would lift the example inputs
 
     def forward(self, *inputs: torch.Tensor) -> list[Any]:
-        leaves, nesting = pytree.tree_flatten(self.instance().call(list(inputs), self.model.forward))
+        leaves, nesting = pytree.tree_flatten(self.instance().call(list(inputs), self._leaving_arguments))
         self.note(str(nesting))
         return leaves
+
+    def _leaving_arguments(self, *args: Any, **kwargs: Any) -> Any:
+        """A graph can write to their tensors, and change nothing else about them."""
+
+        def contents() -> Any:
+            return binding.signature([args, kwargs]), [*map(id, binding.tensors_in([args, kwargs]))]
+
+        before, result = contents(), self.model.forward(*args, **kwargs)
+        if contents() != before:
+            raise RuntimeError("the model adds to an argument, or replaces what it holds")
+        return result
 
 
 def capture(instance: Instance) -> Captured:

@@ -114,6 +114,7 @@ class Court:
             "card": card.name if card else "the CPU",
             "capability": list(card.capability) if card else None,
             "tf32": tf32[0],
+            "holders": instance.holders,
             "sizes": varying.for_guards(instance.shapes),
         }
         constants = {key: value.cpu() for key, value in self.constants.items()}

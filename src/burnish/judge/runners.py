@@ -85,7 +85,7 @@ def of_plan(instance: Instance, state: Sequence[str], kernels: Kernels) -> Runne
                 spare = copy.deepcopy(instance.model) if state else instance.model
                 with torch.random.fork_rng():
                     accelerator.output_spec = pytree.tree_structure(spare(*spare_args, **spare_kwargs))
-            result = fast(*args, **kwargs)
+            result = instance.naming_holders(fast)(*args, **kwargs)
             if accelerator.fallbacks:
                 raise RuntimeError(f"the call fell back to the original, which tests nothing: {accelerator.reason}")
             return result

@@ -2,10 +2,11 @@
 
 import abc
 import contextlib
+import functools
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -86,12 +87,28 @@ class Instance:
         if not self.kwargs and all(isinstance(arg, torch.Tensor) for arg in self.args):
             return tuple(inputs), {}  # timed calls come through here
         remaining = iter(inputs)
-        return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), (self.args, self.kwargs))
+        return binding.map_tensors(lambda _: next(remaining), (self.args, self.kwargs))
+
+    @functools.cached_property
+    def holders(self) -> list[str]:
+        """The arguments that are objects with tensors in them."""
+        arguments = binding.by_name(binding.positional_names(self.model), self.args, self.kwargs)
+        return [name for name, value in arguments.items() if binding.is_holder(value)]
+
+    def naming_holders(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        """The same, but where it returns one of its `holders`, that has a stand-in."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = binding.by_name(binding.positional_names(self.model), args, kwargs)
+            names = {id(given[name]): binding.stand_in(number) for number, name in enumerate(self.holders)}
+            return pytree.tree_map(lambda leaf: names.get(id(leaf), leaf), model(*args, **kwargs))
+
+        return call if self.holders else model
 
     def call(self, inputs: list[torch.Tensor], model: Any = None) -> Any:
         """Run the model, or a stand-in for it, at the problem's precision. Results keep the model's own dtype."""
         args, kwargs = self.arguments(inputs)
-        model = self.model if model is None else model
+        model = self.naming_holders(self.model if model is None else model)
         if self.settings.precision not in ("bf16", "fp8"):
             return model(*args, **kwargs)
         with torch.autocast(torch.device(self.settings.device).type, torch.bfloat16, cache_enabled=False):
@@ -121,9 +138,7 @@ class Problem(abc.ABC):
         with blamed_on(f"{self.name}: moving the model to {settings.device}"):
             settings.place_model(instance.model)
             calls = (instance.args, instance.kwargs, instance.examples)
-            instance.args, instance.kwargs, instance.examples = pytree.tree_map_only(
-                torch.Tensor, settings.place, calls
-            )
+            instance.args, instance.kwargs, instance.examples = binding.map_tensors(settings.place, calls)
         if settings.eval:
             instance.model.eval()
         return instance

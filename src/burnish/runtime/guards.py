@@ -149,10 +149,9 @@ class Accelerator:
             return "the tensors are on several devices"
         if torch.is_autocast_enabled(device.type):
             return "autocast is on"
-        for place in interface["written"]:
-            storage = inputs[place].untyped_storage().data_ptr()
-            if sum(tensor.untyped_storage().data_ptr() == storage for tensor in inputs) > 1:
-                return "an input that the model writes to shares its memory with another"
+        storages = [tensor.untyped_storage().data_ptr() for tensor in inputs] if interface["written"] else []
+        if any(storages.count(storages[place]) > 1 for place in interface["written"]):
+            return "an input that the model writes to shares its memory with another"
         return None
 
     def _other_inputs(self, arguments: dict[str, Any], inputs: list[torch.Tensor]) -> str | None:
@@ -213,9 +212,13 @@ class Accelerator:
             return self.replayers.setdefault(device, Replayer(run, written, list(self.state.values())))
         return run
 
-    def call(self, run: Run, inputs: list[torch.Tensor], device: torch.device) -> Any:
+    def call(self, run: Run, inputs: list[torch.Tensor], device: torch.device, call: tuple[Any, Any]) -> Any:
         with self._modes(device):
             outputs = run(inputs)
+        if names := self.kernels.interface["holders"]:
+            arguments = binding.by_name(self.names, *call)
+            holders = {binding.stand_in(number): arguments[name] for number, name in enumerate(names)}
+            outputs = [holders.get(output, output) if isinstance(output, str) else output for output in outputs]
         assert self.output_spec is not None
         return outputs[0] if self.output_spec.is_leaf() else pytree.tree_unflatten(outputs, self.output_spec)
 

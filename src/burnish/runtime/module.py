@@ -31,7 +31,7 @@ def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
                 fast.fall_back(reason)
             run = None if reason or fast.output_spec is None else fast.prepared(device)
         if run:
-            return fast.call(run, inputs, device)
+            return fast.call(run, inputs, device, (args, kwargs))
         result = original.forward(self, *args, **kwargs)
         if not reason:  # a class of the user's own cannot be named in a file, so the first call shows it
             fast.output_spec = pytree.tree_structure(result)

@@ -75,7 +75,7 @@ class _Module(Adapter):
 
     def forward(self, inputs: list[torch.Tensor]) -> Any:
         args, kwargs = self.template.arguments(inputs)
-        result = self.model(*args, **kwargs)
+        result = self.template.naming_holders(self.model)(*args, **kwargs)
         for key in self.brief.state:
             if not self.paths.get(key, "<").startswith("<"):
                 undo_reassignment(self.model, self.paths[key], self.places[key])
@@ -101,7 +101,7 @@ class _Function(Adapter):
 
     def forward(self, inputs: list[torch.Tensor]) -> Any:
         args, kwargs = self.template.arguments(inputs)
-        return self.function(*args, **kwargs, **self.keywords)
+        return self.template.naming_holders(self.function)(*args, **kwargs, **self.keywords)
 
 
 class _Plan(Adapter):

@@ -27,7 +27,7 @@ from burnish.problem.problem import Domain, Instance, blamed_on
 from burnish.problem.submission import Submission
 from burnish.problem.tensors import Meta
 from burnish.runtime import binding
-from burnish.torch_private import is_out_of_memory, pytree
+from burnish.torch_private import is_out_of_memory
 
 _REPEATS = 4
 _UNDER_THE_FLOOR = 0.8
@@ -65,7 +65,7 @@ def examine(court: Court, submission: Submission, terms: Terms, pid: int) -> Fin
 
 
 def brief_for(instance: Instance, submission: Submission, names: list[str], tensors: Any, state: list[str]) -> Brief:
-    call = pytree.tree_map_only(torch.Tensor, lambda _: torch.empty(0), (instance.args, instance.kwargs))
+    call = binding.map_tensors(lambda _: torch.empty(0), (instance.args, instance.kwargs))
     init = instance.model if submission.form == "package" else instance.init
     with blamed_on("Copying the problem's arguments for the candidate's process"):
         pickled = pickling.dumps(call), None if init is None else pickling.dumps(init)
