@@ -32,7 +32,15 @@ def test_shards_merge_and_resume(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("operators-h200", 24), ("kernelbench-level2-h200", 25), ("kernelbench-matmul-bf16-h100", 12)]
+    ("name", "count"),
+    [
+        ("operators-h200", 24),
+        ("kernelbench-level1-h200", 18),
+        ("kernelbench-level2-h200", 25),
+        ("kernelbench-level2-bf16-h200", 25),
+        ("kernelbench-matmul-bf16-h100", 12),
+        ("byte-weights-h200", 1),
+    ],
 )
 def test_the_published_results_still_open(name, count):
     records = read_records([ROOT / f"benchmarks/{name}.jsonl"])
