@@ -112,6 +112,12 @@ def test_a_size_that_outgrows_its_range_is_tuned_again():
     assert [own.result.interface["sizes"][0]["high"] for own in outcomes[:2]] == [8, 64]
 
 
+def test_a_huge_integer_that_changes_goes_to_inductor():
+    fast = torch.compile(lambda x, seed: (x + seed) % 7, backend="burnish", dynamic=True, options={"strict": True})
+    with pytest.raises(burnish.FallbackError, match="an integer among its inputs"):
+        fast(torch.arange(5, device=DEVICE), 10**15)
+
+
 def test_an_unknown_option_is_named():
     x = torch.randn(5, device=DEVICE)
     with pytest.raises(Exception, match="no option 'budgte'"):

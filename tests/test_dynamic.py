@@ -49,7 +49,7 @@ def test_a_package_takes_any_size_in_its_range_and_no_other(problem, tmp_path, m
     ranges = ["--dynamic", "batch=1..4", "--dynamic", "length = 2..40"]
     burnish_json("optimize", problem, *ranges, "-o", tmp_path / "any_size", *options)
     trials = json.loads((tmp_path / "any_size/manifest.json").read_text())["trials"]
-    assert {"batch 4, length 40, right padding", "batch 1, length 2, left padding"} < set(trials)
+    assert {"batch=4 length=40 and right padding", "batch=1 length=2 and left padding"} < set(trials)
     assert any("no padding" in trial for trial in trials)
 
     monkeypatch.syspath_prepend(tmp_path)

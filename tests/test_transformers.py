@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from commands import burnish, burnish_json, python_without_burnish
-from subjects import DEVICE
+from subjects import DEVICE, QUICK, Subject
 
 import burnish as library
 from burnish.backend import outcomes
@@ -21,6 +21,15 @@ def llama():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, initializer_range=0.3, **sizes)
     return transformers.LlamaForCausalLM(config).eval()
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask):
+        return self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
 
 
 def adapted(model, name="default"):
@@ -68,6 +77,14 @@ def test_a_folder_with_an_adapter_becomes_a_package(tmp_path):
     """
     python_without_burnish(code, tmp_path, TRITON_INTERPRET=os.environ.get("TRITON_INTERPRET", "0"))
     assert (tmp_path / "saved/adapter_model.safetensors").exists()
+
+
+def test_a_language_model_takes_any_batch_length_and_padding():
+    model, dims = llama(), {0: torch.export.Dim("batch", max=3), 1: torch.export.Dim("length", max=20)}
+    ids = torch.randint(50, (2, 6))
+    subject = Subject(Logits(model), ids, torch.ones_like(ids), dynamic=[dims, dims])
+    assert subject.left_to_pytorch == []
+    subject.assert_right(subject.first(), QUICK[:1])
 
 
 def test_a_folder_that_holds_no_model(tmp_path):

@@ -31,6 +31,8 @@ from burnish.search.live import Options, kernels_of, search, settings_for
 from burnish.search.result import Result
 
 OPTIONS = ("budget", "strict", "target", "progress")
+MAX_NUMBER = 2**20
+"""An integer that no shape shows travels as the length of a vector."""
 MAX_GROWTH = 64
 """A bound on a size that is further off than this factor is a library's limit, and not the user's range."""
 
@@ -173,6 +175,8 @@ def _on_tensors(
         return graph, lambda inputs: [*inputs, *constants]
     shown = replace(graph, inputs=tuple(name for name in graph.inputs if name not in numbers)).size_places
     hidden = {(own.size,) for own in graph.sizes if own.name not in shown}
+    if any(size > MAX_NUMBER for (size,) in hidden):
+        raise NotCapturable(f"an integer among its inputs changes from call to call, and can exceed {MAX_NUMBER}")
     kept = [name for name in graph.inputs if name not in numbers or graph.metas[name].shape in hidden]
     places = [place for place, name in enumerate(graph.inputs[: len(inputs)]) if name in kept]
     device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), "cpu")

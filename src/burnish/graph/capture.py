@@ -1,6 +1,7 @@
 """From a model to a `Graph`, through `torch.export`."""
 
 import contextlib
+import itertools
 import operator
 import re
 import warnings
@@ -52,7 +53,8 @@ class _Call(nn.Module):
         """A graph can write to their tensors, and change nothing else about them."""
 
         def contents() -> Any:
-            return binding.signature([args, kwargs]), [*map(id, binding.tensors_in([args, kwargs]))]
+            shapes = itertools.repeat([0])  # export renames sizes as it finds them equal
+            return binding.signature([args, kwargs], shapes), [*map(id, binding.tensors_in([args, kwargs]))]
 
         before, result = contents(), self.model.forward(*args, **kwargs)
         if contents() != before:

@@ -52,8 +52,8 @@ def calls(graph: Graph, case: Case, others: Sequence[list[torch.Tensor]]) -> Ite
     masks = {name for name, tensor in zip(graph.inputs, example) if known[name] == "discrete" and _is_mask(tensor)}
     named: dict[str, tuple[dict[str, int], str]] = {}  # a short range has some points twice
     for values, padding in zip(_points(graph.sizes), itertools.cycle(PADDINGS)):
-        parts = [f"{name.removeprefix(PREFIX)} {value}" for name, value in values.items()]
-        named.setdefault(", ".join(parts + [f"{padding} padding"] * bool(masks)), (values, padding))
+        parts = [f"{name.removeprefix(PREFIX)}={value}" for name, value in values.items()]
+        named.setdefault(" ".join(parts + [f"and {padding} padding"] * bool(masks)), (values, padding))
     for name, (values, padding) in named.items():
         fixed = graph.at(values)
         yield Call(name, fixed, functools.partial(_resized, fixed, example, dict.fromkeys(masks, padding)))

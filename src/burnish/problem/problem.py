@@ -70,7 +70,7 @@ class Instance:
     settings: Settings
     file: str | None = None  # the one that defines it
     init: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # what the model was constructed with
-    shapes: tuple[tuple[int, ...], ...] = ()  # of the inputs, if any of their sizes vary
+    shapes: tuple[tuple[int, ...], ...] = ()  # of the inputs, with the sizes that vary; may be empty if none does
     examples: Sequence[list[torch.Tensor]] = ()  # the inputs of further calls
     captured: Any = None  # what `capture` would return, if that is known already
 

@@ -23,7 +23,7 @@ from torch import SymInt
 PREFIX = "size_"
 """Of their names in generated code, where no other name has it."""
 _POINTS = 20_000
-"""At most so many points of a range, those nearest its corners, show where an expression is least and most."""
+"""About so many points show where an expression is least and most: those near the corners, and some between."""
 
 
 @dataclass(frozen=True, order=True)
@@ -141,8 +141,11 @@ def _code(text: str) -> Any:
 
 @functools.cache
 def _extremes(size: Size) -> tuple[int, int]:
-    near = int(_POINTS ** (1 / len(size.ranges))) // 2 + 1
-    ends = ([*own[:near], *own[-near:]] for own in (range(r.low, r.high + 1) for r in size.ranges))
+    near = int(_POINTS ** (1 / len(size.ranges))) // 3 + 1
+    ends = (
+        [*own[:near], *own[:: len(own) // near | 1], *own[-near:]]
+        for own in (range(r.low, r.high + 1) for r in size.ranges)
+    )
     values = size.at({own.name: grid for own, grid in zip(size.ranges, np.ix_(*ends))})
     return int(values.min()), int(values.max())
 
