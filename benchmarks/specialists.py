@@ -22,7 +22,7 @@ import burnish
 from burnish.device.lock import exclusive
 from burnish.errors import describe
 from burnish.judge.timing import race
-from burnish.runtime.binding import tensors_in
+from burnish.runtime.trees import tensors_in
 from burnish.store.store import default_home
 
 LOCK = default_home() / "gpu-0.lock"

@@ -10,7 +10,7 @@ from burnish.graph import source
 from burnish.graph.capture import NotCapturable, capture
 from burnish.graph.floor import work_of
 from burnish.problem.problem import Instance, Settings
-from burnish.runtime import binding
+from burnish.runtime import binding, trees
 
 
 class Stateful(nn.Module):
@@ -90,8 +90,8 @@ def test_an_objects_tensors_are_inputs_that_may_be_written_to_but_not_replaced()
         return capture(Instance(binding.Function(function), (torch.ones(3), holder), {}, Settings())).graph
 
     graph = graph_of(adding, holder := Holder(torch.zeros(3)))
-    assert graph.written == {graph.inputs[1]} and graph.outputs[1] == binding.stand_in(0) and not holder.total.any()
+    assert graph.written == {graph.inputs[1]} and graph.outputs[1] == trees.stand_in(0) and not holder.total.any()
     with pytest.raises(NotCapturable, match="replaces what it holds"):
         graph_of(replacing, holder)
     holder.itself = holder
-    assert not binding.is_holder(holder)
+    assert not trees.is_holder(holder)

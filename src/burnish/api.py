@@ -27,7 +27,7 @@ from burnish.problem.live import LiveProblem
 from burnish.problem.problem import Domain, Instance, Precision, blamed_on
 from burnish.problem.submission import Constraints, Submission, read_submission, validated
 from burnish.report.tables import markdown
-from burnish.runtime import binding, module
+from burnish.runtime import binding, module, trees
 from burnish.runtime.guards import FallbackError as FallbackError
 from burnish.runtime.guards import FallbackWarning as FallbackWarning
 from burnish.runtime.module import fallbacks as fallbacks
@@ -174,7 +174,7 @@ def _content_key(instance: Instance) -> str | None:
     except NotCapturable:
         return None
     raw = (value.cpu().contiguous().view(-1).view(torch.uint8).numpy() for value in captured.constants.values())
-    call = binding.signature([instance.args, instance.kwargs, binding.positional_names(instance.model)])
+    call = trees.signature([instance.args, instance.kwargs, binding.positional_names(instance.model)])
     constants = [hashlib.sha256(array.data).hexdigest() for array in raw]
     return digest(
         captured.graph.digest,

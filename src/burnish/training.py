@@ -10,7 +10,7 @@ from torch import nn
 from burnish import backend
 from burnish.errors import BurnishError
 from burnish.problem.problem import blamed_on
-from burnish.runtime import binding, module
+from burnish.runtime import module, trees
 from burnish.search.live import Options
 
 
@@ -26,13 +26,11 @@ def optimize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], op
     fast = model if options.inplace else object.__new__(type(model))
     object.__setattr__(fast, "__dict__", vars(model))  # so the two share their mode and attributes as well
     module.compile_in_place(fast, backend=backend.backend, options=chosen)
-    spares = {id(tensor): _spare(tensor) for tensor in binding.tensors_in((args, kwargs))}  # one given twice stays one
-    args, kwargs = binding.map_tensors(lambda tensor: spares[id(tensor)], (args, kwargs))
+    spares = {id(tensor): _spare(tensor) for tensor in trees.tensors_in((args, kwargs))}  # one given twice stays one
+    args, kwargs = trees.map_tensors(lambda tensor: spares[id(tensor)], (args, kwargs))
     with _leaving_no_trace(fast), torch.enable_grad(), blamed_on("A training step on the example"):
-        outputs = [tensor for tensor in binding.tensors_in(fast(*args, **kwargs)) if tensor.requires_grad]
-        leaves = [
-            tensor for tensor in (*fast.parameters(), *binding.tensors_in((args, kwargs))) if tensor.requires_grad
-        ]
+        outputs = [tensor for tensor in trees.tensors_in(fast(*args, **kwargs)) if tensor.requires_grad]
+        leaves = [tensor for tensor in (*fast.parameters(), *trees.tensors_in((args, kwargs))) if tensor.requires_grad]
         if not outputs or not leaves:
             raise BurnishError("Training needs an output that depends on a parameter or input that requires gradients.")
         torch.autograd.grad(outputs, leaves, [torch.randn_like(output) for output in outputs], allow_unused=True)

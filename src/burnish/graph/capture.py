@@ -18,7 +18,7 @@ from burnish.graph.graph import Graph, Names, Node, Ref
 from burnish.problem import sizes
 from burnish.problem.problem import Instance
 from burnish.problem.tensors import Meta, tiled
-from burnish.runtime import binding
+from burnish.runtime import binding, trees
 from burnish.torch_private import HigherOrderOperator, OpOverload, pytree
 
 # Functional forms of the writes that touch only part of a tensor.
@@ -54,7 +54,7 @@ class _Call(nn.Module):
 
         def contents() -> Any:
             shapes = itertools.repeat([0])  # export renames sizes as it finds them equal
-            return binding.signature([args, kwargs], shapes), [*map(id, binding.tensors_in([args, kwargs]))]
+            return trees.signature([args, kwargs], shapes), [*map(id, trees.tensors_in([args, kwargs]))]
 
         before, result = contents(), self.model.forward(*args, **kwargs)
         if contents() != before:
@@ -81,7 +81,7 @@ def capture(instance: Instance) -> Captured:
     reader = _Reader(program.graph_module, Names(), {str(symbol): size for symbol, size in pairs})
     own = binding.named_tensors(instance.model)
     arguments = binding.by_name(binding.positional_names(instance.model), instance.args, instance.kwargs)
-    hints = iter(name for name, value in arguments.items() for _ in binding.tensors_in(value))
+    hints = iter(name for name, value in arguments.items() for _ in trees.tensors_in(value))
     input_names, weights, constants, by_target = [], {}, {}, {}
     for spec, placeholder in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")):
         if spec.kind == InputKind.USER_INPUT:

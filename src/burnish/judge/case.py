@@ -16,7 +16,7 @@ from burnish.judge.draws import Trial
 from burnish.judge.verdict import Verdict
 from burnish.problem.problem import Domain
 from burnish.problem.tensors import Meta
-from burnish.runtime import binding
+from burnish.runtime import trees
 from burnish.torch_private import copy_each, is_out_of_memory
 
 Call = Callable[[list[torch.Tensor]], Sequence[Any]]
@@ -152,7 +152,7 @@ class Case:
         draw = Draw(trial, seed, self._weights(trial), self._inputs(trial))
         draw.reference = self._run(self.reference, draw)
         self._consult_oracle(draw)
-        tensors = binding.tensors_in([draw.tensors, draw.inputs, draw.reference, draw.exact])
+        tensors = trees.tensors_in([draw.tensors, draw.inputs, draw.reference, draw.exact])
         most = MAX_KEPT_BYTES if trial.shape else MAX_KEPT_EXAMPLE_BYTES
         if count == 1 and sum(t.numel() * t.element_size() for t in tensors) <= most:
             self._kept[trial.name, count] = draw

@@ -17,7 +17,7 @@ from torch import nn
 from burnish.errors import BurnishError, describe
 from burnish.problem.sizes import Range, ranges_in
 from burnish.problem.tensors import Meta
-from burnish.runtime import binding
+from burnish.runtime import binding, trees
 from burnish.torch_private import is_out_of_memory, pytree
 
 Precision = Literal["default", "tf32", "bf16", "fp8"]
@@ -80,27 +80,27 @@ class Instance:
 
     @property
     def inputs(self) -> list[torch.Tensor]:
-        return binding.tensors_in((self.args, self.kwargs))
+        return trees.tensors_in((self.args, self.kwargs))
 
     def arguments(self, inputs: list[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The example call, with other tensors in place of its own."""
         if not self.kwargs and all(isinstance(arg, torch.Tensor) for arg in self.args):
             return tuple(inputs), {}  # timed calls come through here
         remaining = iter(inputs)
-        return binding.map_tensors(lambda _: next(remaining), (self.args, self.kwargs))
+        return trees.map_tensors(lambda _: next(remaining), (self.args, self.kwargs))
 
     @functools.cached_property
     def holders(self) -> list[str]:
         """The arguments that are objects with tensors in them."""
         arguments = binding.by_name(binding.positional_names(self.model), self.args, self.kwargs)
-        return [name for name, value in arguments.items() if binding.is_holder(value)]
+        return [name for name, value in arguments.items() if trees.is_holder(value)]
 
     def naming_holders(self, model: Callable[..., Any]) -> Callable[..., Any]:
         """The same, but where it returns one of its `holders`, that has a stand-in."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             given = binding.by_name(binding.positional_names(self.model), args, kwargs)
-            names = {id(given[name]): binding.stand_in(number) for number, name in enumerate(self.holders)}
+            names = {id(given[name]): trees.stand_in(number) for number, name in enumerate(self.holders)}
             return pytree.tree_map(lambda leaf: names.get(id(leaf), leaf), model(*args, **kwargs))
 
         return call if self.holders else model
@@ -138,7 +138,7 @@ class Problem(abc.ABC):
         with blamed_on(f"{self.name}: moving the model to {settings.device}"):
             settings.place_model(instance.model)
             calls = (instance.args, instance.kwargs, instance.examples)
-            instance.args, instance.kwargs, instance.examples = binding.map_tensors(settings.place, calls)
+            instance.args, instance.kwargs, instance.examples = trees.map_tensors(settings.place, calls)
         if settings.eval:
             instance.model.eval()
         return instance

@@ -16,7 +16,7 @@ from burnish.errors import BurnishError
 from burnish.problem import varying
 from burnish.problem.candidate import digest
 from burnish.problem.problem import Instance, Problem, blamed_on
-from burnish.runtime import binding
+from burnish.runtime import trees
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ class FileProblem(Problem):
             own = varying.checked_range(name, low, high, value)
             other = replace(self, overrides={**self.overrides, name: str(varying.another_value(own))})
             with blamed_on(f"{self.path}: get_inputs() with another {name}", module.__file__):
-                second = binding.tensors_in(_as_call(other._run("burnish_resized_problem").get_inputs()))
+                second = trees.tensors_in(_as_call(other._run("burnish_resized_problem").get_inputs()))
             shapes = varying.with_constant(shapes, inputs, second, own)
         return shapes
 

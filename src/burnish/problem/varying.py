@@ -10,7 +10,7 @@ import torch
 from burnish.errors import BurnishError
 from burnish.problem.problem import Instance
 from burnish.problem.sizes import PREFIX, Range, least, most, typical, varies
-from burnish.runtime import binding
+from burnish.runtime import binding, trees
 
 Shapes = tuple[tuple[int, ...], ...]
 Dims = Mapping[str, Mapping[int, Any] | Sequence[Any]]
@@ -33,7 +33,7 @@ def described(instance: Instance, dims: Dims | None, examples: Sequence[Any]) ->
     if dims is not None:
         shapes = from_dims(first, dims)
     else:
-        owners = [name for name, value in first.items() for _ in binding.tensors_in(value)]
+        owners = [name for name, value in first.items() for _ in trees.tensors_in(value)]
         shapes = _from_examples(owners, [instance.inputs, *calls])
     for number, inputs in enumerate(calls, 2):
         pairs = {pair for shape, tensor in zip(shapes, inputs) for pair in zip(shape, tensor.shape)}
@@ -50,13 +50,11 @@ def _inputs(first: Mapping[str, Any], names: list[str], example: Any, number: in
         arguments = binding.by_name(names, tuple(example) if isinstance(example, (tuple, list)) else (example,), {})
 
     def form(call: Mapping[str, Any]) -> Any:
-        return {
-            name: binding.signature(own, ([x.dim()] for x in binding.tensors_in(own))) for name, own in call.items()
-        }
+        return {name: trees.signature(own, ([x.dim()] for x in trees.tensors_in(own))) for name, own in call.items()}
 
     if form(arguments) != form(first):
         raise BurnishError(f"Example {number} differs from the first call in more than its tensors' sizes and values.")
-    return binding.tensors_in([arguments[name] for name in first])
+    return trees.tensors_in([arguments[name] for name in first])
 
 
 def from_dims(arguments: Mapping[str, Any], dims: Dims) -> Shapes:
@@ -67,7 +65,7 @@ def from_dims(arguments: Mapping[str, Any], dims: Dims) -> Shapes:
         raise BurnishError(f"dynamic names {name!r}, but the inputs are: {', '.join(arguments)}.")
     ranges: dict[str, Range] = {}
     shapes = []
-    for name, tensor in ((name, tensor) for name, value in arguments.items() for tensor in binding.tensors_in(value)):
+    for name, tensor in ((name, tensor) for name, value in arguments.items() for tensor in trees.tensors_in(value)):
         shape, own = list(tensor.shape), dims.get(name, {})
         for place, dim in own.items() if isinstance(own, Mapping) else enumerate(own):
             if dim is None:

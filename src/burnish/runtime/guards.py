@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from . import binding, interpreter
+from . import binding, interpreter, trees
 from .replay import Replayer, Run
 
 
@@ -127,7 +127,7 @@ class Accelerator:
             if key in self.admitted:  # the usual call, which costs microseconds this way
                 return list(args), self.admitted[key], None
         arguments = binding.by_name(self.names, args, kwargs)
-        inputs = binding.tensors_in([arguments.get(name) for name in self.kernels.interface["inputs"]])
+        inputs = trees.tensors_in([arguments.get(name) for name in self.kernels.interface["inputs"]])
         device, reason = self._device(inputs), self._objection(arguments, inputs)
         if key and not reason and all(map(operator.is_, inputs, args)):
             self.admitted[key] = device
@@ -166,10 +166,10 @@ class Accelerator:
             for place, dim in places:
                 shapes[place][dim] = size["example"]
         expected, rest = interface["inputs"], iter(shapes)
-        found = {name: binding.signature(arguments[name], rest) for name in expected if name in arguments}
+        found = {name: trees.signature(arguments[name], rest) for name in expected if name in arguments}
         if found == expected and len(arguments) == len(expected):
             return None
-        found = {name: binding.signature(value) for name, value in arguments.items()}
+        found = {name: trees.signature(value) for name, value in arguments.items()}
         return f"the inputs are {found}, but {expected} were verified"
 
     def _misplaced(self, device: torch.device) -> str:
@@ -217,7 +217,7 @@ class Accelerator:
             outputs = run(inputs)
         if names := self.kernels.interface["holders"]:
             arguments = binding.by_name(self.names, *call)
-            holders = {binding.stand_in(number): arguments[name] for number, name in enumerate(names)}
+            holders = {trees.stand_in(number): arguments[name] for number, name in enumerate(names)}
             outputs = [holders.get(output, output) if isinstance(output, str) else output for output in outputs]
         assert self.output_spec is not None
         return outputs[0] if self.output_spec.is_leaf() else pytree.tree_unflatten(outputs, self.output_spec)
@@ -233,7 +233,7 @@ class Accelerator:
                 device = torch.empty(0, device=device if torch.cuda.is_available() else "cpu").device
             if not self.kernels.runs_on(device):
                 return self.fall_back(self._misplaced(device))
-            inputs = list(binding.zeros_for(list(self.kernels.interface["inputs"].values()), device))
+            inputs = list(trees.zeros_for(list(self.kernels.interface["inputs"].values()), device))
             state = {path: tensor.clone() for path, tensor in self.state.items()}
             with self._modes(device), torch.random.fork_rng([device] * (device.type == "cuda")):
                 self.kernels.plan.run(self._packed(device), state, inputs)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from . import binding
+from . import binding, trees
 from .guards import Accelerator, Kernels
 from .replay import Run
 
@@ -70,7 +70,7 @@ def interface_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, A
     except (NotImplementedError, TypeError):
         outputs = None
     arguments = binding.by_name(binding.positional_names(model), args, kwargs)
-    inputs = {name: binding.signature(value) for name, value in arguments.items()}
+    inputs = {name: trees.signature(value) for name, value in arguments.items()}
     return {"model": binding.fingerprint(model), "settings": {}, "inputs": inputs, "outputs": outputs}
 
 

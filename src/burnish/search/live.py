@@ -16,7 +16,7 @@ from burnish.errors import BurnishError
 from burnish.problem.live import LiveProblem
 from burnish.problem.problem import Domain, Instance, Precision, Settings
 from burnish.problem.varying import Dims
-from burnish.runtime import binding
+from burnish.runtime import trees
 from burnish.runtime.guards import Kernels
 from burnish.search import budget
 from burnish.search.optimize import reuse_or_optimize, stored
@@ -65,7 +65,7 @@ def settings_for(model: nn.Module, inputs: Any, precision: Precision, domains: M
         raise BurnishError(f"Unknown precision {precision!r}. Choose from: {', '.join(typing.get_args(Precision))}.")
     if unknown := set(domains.values()) - set(typing.get_args(Domain)):
         raise BurnishError(f"Unknown domain {unknown.pop()!r}. Choose from: {', '.join(typing.get_args(Domain))}.")
-    tensors = [*binding.tensors_in(inputs), *model.parameters()]
+    tensors = [*trees.tensors_in(inputs), *model.parameters()]
     devices = sorted({str(tensor.device) for tensor in tensors if tensor.dim() or tensor.device.type != "cpu"})
     if len(devices) > 1:
         raise BurnishError(f"The model and its inputs must be on one device, but are on {' and '.join(devices)}.")

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
+from burnish.graph.affinities import MAX_THIN
 from burnish.graph.graph import Node, Ref
-from burnish.graph.regions import MAX_THIN
 from burnish.graph.rewrites.editor import Editor
 from burnish.graph.rewrites.layers import Layer, layer_of, plus
 from burnish.graph.rewrites.weights import without_input_scales

@@ -26,7 +26,7 @@ from burnish.problem import fp8, pickling
 from burnish.problem.problem import Domain, Instance, blamed_on
 from burnish.problem.submission import Submission
 from burnish.problem.tensors import Meta
-from burnish.runtime import binding
+from burnish.runtime import binding, trees
 from burnish.torch_private import is_out_of_memory
 
 _REPEATS = 4
@@ -65,7 +65,7 @@ def examine(court: Court, submission: Submission, terms: Terms, pid: int) -> Fin
 
 
 def brief_for(instance: Instance, submission: Submission, names: list[str], tensors: Any, state: list[str]) -> Brief:
-    call = binding.map_tensors(lambda _: torch.empty(0), (instance.args, instance.kwargs))
+    call = trees.map_tensors(lambda _: torch.empty(0), (instance.args, instance.kwargs))
     init = instance.model if submission.form == "package" else instance.init
     with blamed_on("Copying the problem's arguments for the candidate's process"):
         pickled = pickling.dumps(call), None if init is None else pickling.dumps(init)
@@ -129,7 +129,7 @@ class _Examination:
         if self.court.whole.graph is not None:
             return self.court.whole.input_names
         named = binding.by_name(binding.positional_names(instance.model), instance.args, instance.kwargs)
-        return [name for name, value in named.items() for _ in binding.tensors_in(value)]
+        return [name for name, value in named.items() for _ in trees.tensors_in(value)]
 
     def _sensitivity(self) -> sensitivity.Sensitivity:
         if self.court not in _sensitivities:

@@ -18,7 +18,7 @@ from burnish.judge.draws import Trial
 from burnish.judge.foreign import chance, gradients
 from burnish.judge.verdict import Verdict
 from burnish.problem.problem import Domain
-from burnish.runtime import binding
+from burnish.runtime import binding, trees
 from burnish.torch_private import is_out_of_memory, pytree
 
 
@@ -105,7 +105,7 @@ class StrictCase(Case):
 
     def plan_memory(self) -> None:
         """Both processes and the tray each hold a copy of the inputs and outputs, beside the oracle's in fp64."""
-        tensors = binding.tensors_in([self.inputs, self.outputs])
+        tensors = trees.tensors_in([self.inputs, self.outputs])
         if tensors and tensors[0].is_cuda:
             total = torch.cuda.get_device_properties(tensors[0].device).total_memory
             self.cramped = 10 * sum(tensor.numel() * max(tensor.itemsize, 4) for tensor in tensors) > total
