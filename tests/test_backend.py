@@ -152,7 +152,7 @@ def test_it_can_be_turned_off(monkeypatch):
 
 
 RANK = """
-    import sys, torch, torch.distributed as distributed
+    import os, sys, torch, torch.distributed as distributed
     from burnish.backend import outcomes
 
     rank = int(sys.argv[1])
@@ -169,8 +169,9 @@ RANK = """
     fast = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend="burnish")
     fast(x[rank].clone()).square().sum().backward()
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
-    print(*(own.kind for own in outcomes if not own.result.from_store))
-    distributed.destroy_process_group()
+    print(*(own.kind for own in outcomes if not own.result.from_store), flush=True)
+    distributed.barrier()
+    os._exit(0)  # gloo's threads sometimes abort a process whose interpreter is shutting down
 """
 
 
