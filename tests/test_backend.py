@@ -91,7 +91,7 @@ def test_an_existing_optimizer_trains_it():
 
 
 def test_one_tuning_serves_many_sizes_forward_and_backward():
-    model = nn.Sequential(nn.Linear(12, 20), nn.Tanh(), nn.Flatten(0, 1), nn.LayerNorm(20)).to(DEVICE)
+    model = nn.Sequential(nn.Linear(12, 20), nn.SiLU(), nn.Flatten(0, 1), nn.LayerNorm(20)).to(DEVICE)
     fast = compiled(model)
     for length in (3, 2, 16, 7):
         x = torch.randn(2, length, 12, device=DEVICE)
@@ -110,6 +110,21 @@ def test_a_size_that_outgrows_its_range_is_tuned_again():
         x = torch.randn(rows, 5, device=DEVICE)
         torch.testing.assert_close(fast(x, count), scaled(x, count))
     assert [own.result.interface["sizes"][0]["high"] for own in outcomes[:2]] == [8, 64]
+
+
+def test_inductor_takes_a_marked_size_where_the_search_fails(monkeypatch):
+    def search(*arguments):
+        raise burnish.BurnishError("no room")
+
+    def function(x):
+        return x.flatten().sin() * 2
+
+    monkeypatch.setattr("burnish.backend.search", search)
+    fast = compiled(function)
+    with pytest.warns(burnish.FallbackWarning, match="no room"):
+        for x in (torch.randn(2, length, device=DEVICE) for length in (3, 50)):
+            torch._dynamo.mark_dynamic(x, 1)
+            torch.testing.assert_close(fast(x), function(x))
 
 
 def test_a_huge_integer_that_changes_goes_to_inductor():

@@ -95,3 +95,19 @@ def test_an_objects_tensors_are_inputs_that_may_be_written_to_but_not_replaced()
         graph_of(replacing, holder)
     holder.itself = holder
     assert not trees.is_holder(holder)
+
+
+@torch.library.custom_op("tests::on_padded_rows", mutates_args=())
+def on_padded_rows(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype != torch.float32 or x.stride() != (0, 16, 1):
+        raise RuntimeError("only fp32, with padded rows")
+    return x.sum(0)
+
+
+on_padded_rows.register_fake(lambda x: x.sum(0))
+
+
+def test_a_call_with_no_fp64_form_gets_its_arguments_in_their_own_layout():
+    subject = Subject(lambda x: on_padded_rows(F.pad(x.sin(), (0, 6))[:, :10].expand(2, 3, 10)), randn(3, 10))
+    verdict = subject.verdict(source.as_pytorch(subject.graph))
+    assert verdict.accepted and "except tests.on_padded_rows" in verdict.basis

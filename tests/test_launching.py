@@ -55,6 +55,8 @@ def replayed():
         "weights": list(subject.graph.weights.values()),
         "state": ["cache"],
         "written": [],
+        "sizes": [],
+        "holders": [],
         "device": "cuda",
         "capability": list(subject.card.capability),
         "tf32": False,

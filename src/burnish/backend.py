@@ -131,9 +131,16 @@ class _Tuned:
             _fall_back(self.kind, reason, self.options)
         if run is not None:
             return [own.high for own in ranges], run
-        # Dynamo has closed its guards, so Inductor's kernels for sizes that vary need guards of their own.
-        compiled = torch.compile(self.calls) if values else torch_private.inductor_of_calls(self.calls, inputs)
-        return [math.inf] * len(values), lambda inputs: compiled(*inputs)
+        return [math.inf] * len(values), self._by_inductor(inputs)
+
+    def _by_inductor(self, inputs: list[Any]) -> Run:
+        """Dynamo has closed its guards, so kernels for sizes that vary need their own. For those, tensors must shed
+        what `mark_dynamic` left on them."""
+        if not self.symbols:
+            fixed = torch_private.inductor_of_calls(self.calls, inputs)
+            return lambda inputs: fixed(*inputs)
+        guarded = torch.compile(self.calls)
+        return lambda inputs: guarded(*(x.detach() if isinstance(x, torch.Tensor) else x for x in inputs))
 
     def _ranges(self, values: list[int], generous: bool) -> tuple[Range, ...]:
         """None shrinks."""

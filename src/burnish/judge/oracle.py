@@ -10,6 +10,7 @@ import torch
 
 from burnish.graph.execute import call, execute
 from burnish.graph.graph import Graph, Node, Ref
+from burnish.problem.tensors import Meta
 from burnish.torch_private import is_out_of_memory, named_arguments, pytree
 
 _PROMOTED = {
@@ -131,6 +132,15 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.backends.cudnn.benchmark = before[1]
 
 
+def _restored(value: torch.Tensor, meta: Meta) -> torch.Tensor:
+    """With the strides that it had, too: a library's attention, for one, wants the rows of its mask padded."""
+    if value.dtype == meta.dtype or value.shape != meta.shape:
+        return value.to(meta.dtype)
+    distinct, restored = tuple(slice(None if stride else 1) for stride in meta.strides), meta.empty(value.device)
+    restored[distinct] = value[distinct]
+    return restored
+
+
 @dataclass
 class Oracle:
     graph: Graph
@@ -196,7 +206,7 @@ class Oracle:
             if isinstance(written, (list, tuple)):
                 return [restore(*pair) for pair in zip(written, value)]
             meta = self.graph.metas.get(written.name) if isinstance(written, Ref) else None
-            return value.to(meta.dtype) if meta else value
+            return _restored(value, meta) if meta else value
 
         kwargs = {key: restore(node.kwargs[key], value) for key, value in kwargs.items()}
         with _default_dtype(torch.float32):

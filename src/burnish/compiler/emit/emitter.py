@@ -50,7 +50,6 @@ class Emitter(Builder):
         self.bindings: dict[Axis, Binding] = {}
         self.sizes: dict[int, Tile] = {}  # of the tile's dimensions
         self.patch: frozenset[int] = frozenset()  # dimensions that a reduction may take as one
-        self.store_options = ""
         self.read_once: frozenset[Axis] | None = None  # a load along all of these need not stay in the cache
 
     def bind(self, axis: Axis, position: Tile) -> None:
@@ -234,7 +233,7 @@ class Emitter(Builder):
         tile = self.tile(value)  # the store rounds it to the tensor's dtype
         pointer, mask = self._address(place)
         mask = self._all([*masks, *([mask] if mask else [])])
-        function, options = ("tl.atomic_add", ', sem="relaxed"') if accumulates else ("tl.store", self.store_options)
+        function, options = ("tl.atomic_add", ', sem="relaxed"') if accumulates else ("tl.store", "")
         self.effect(f"{function}({{}}, {{}}{', {}' * bool(mask)}{options})", pointer, tile, *([mask] if mask else []))
         self.kernel.writes.append(place.tensor)
 

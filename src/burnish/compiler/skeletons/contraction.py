@@ -61,7 +61,6 @@ def lower(
     plain = replace(
         schedule,
         persistent=0,
-        resident=0,
         lanes=False,
         tma_store=False,
         warps=max(schedule.warps, 8 * (schedule.m > 64)),
@@ -86,10 +85,7 @@ class Contraction:
         scheme = {"split": "fp32 product as three fp16 ones", "native": "product"}[schedule.scheme]
         self.kernel = Kernel(name, f"A {shape} {scheme}, with its epilogue.", 0)
         self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
-        if schedule.resident:
-            self.kernel.options["maxnreg"] = min(2048 // (schedule.warps * schedule.resident) // 8 * 8, 255)
         self.emitter = Emitter(self.kernel, 2)
-        self.emitter.store_options = ', cache_modifier=".cs"' * schedule.streams
         self.loop = MainLoop(self.emitter, product, self.tiling, operands, schedule, card, part)
         self.card, self.exact = card, False
         self.patches = self._swept()

@@ -48,8 +48,6 @@ class ProductSchedule:
     tma_store: bool = False
     apart: bool = False  # whether leading phases get tiles of their own, which skip the taps that they do not use
     wide: bool = False  # whether patches keep long rows, which store best, at the cost of more waste at the edges
-    resident: int = 0  # how many programs must fit on a multiprocessor, even if that spills a few registers
-    streams: bool = False  # whether results are marked to leave the cache first
     fields: int = 1  # how many blocks of K one word of quantised weights holds
     rolls: bool = False  # whether a sweep walks down the rows of a convolution, and loads each just once
 

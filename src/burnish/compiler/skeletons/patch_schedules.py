@@ -204,7 +204,6 @@ class Space:
             replace(s, k=s.k * 2, stages=max(s.stages // 2, 2)),
             replace(s, k=s.k // 2, stages=min(s.stages * 2, 7) if s.sweep == 1 else s.stages),
             replace(s, apart=not s.apart),
-            replace(s, resident=self._fit(s)) if self._fit(s) > 1 else s,
             other if self._box(other := replace(s, wide=not s.wide)) != self._box(s) else s,
             replace(s, sweep=SWEEP if s.sweep == 1 else 1, persistent=0),
             replace(s, persistent=0) if s.persistent else self._persistent(s),
