@@ -60,8 +60,16 @@ def by_hand(x):
     return (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-@pytest.mark.parametrize("norm", [by_hand, nn.RMSNorm(300), nn.LayerNorm(300)], ids=["by hand", "rms", "layer"])
+@pytest.mark.parametrize(
+    "norm", [by_hand, nn.RMSNorm(300), nn.LayerNorm(300), F.normalize], ids=["by hand", "rms", "layer", "unit length"]
+)
 def test_the_norm_of_one_token_needs_no_kernel(norm):
     model = nn.Sequential(nn.Linear(280, 300), nn.Tanh(), Then(nn.Linear(300, 540), F.glu, norm))
     subject = Subject(model.half(), randn(1, 280).half())
     assert len(launches(subject.assert_right(subject.tuned(None, Form(recomputes=True)), SPECIAL))) == 2
+
+
+def test_a_pool_before_one_images_classifier_stays_with_its_convolution():
+    model = nn.Sequential(Then(nn.Conv2d(8, 300, 3), lambda y: y.relu().mean((2, 3))), nn.Linear(300, 270))
+    regions = Subject(model, randn(1, 8, 9, 9)).layout.regions
+    assert [region.label for region in regions] == ["conv2d + relu + mean", "linear"]

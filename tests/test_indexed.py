@@ -103,6 +103,13 @@ def test_8_bit_weights_can_be_read_as_they_lie(dtype):
     assert "aten._to_copy" not in candidate.source and "_words" not in candidate.modules["region_0"]
 
 
+def test_a_difference_of_bytes_wraps_as_it_does_in_pytorch():
+    model = Frozen(
+        lambda codes, x, zeros: F.linear(x, (codes - zeros).to(x.dtype)), bytes_of(270, 260).view(torch.int8)
+    )
+    Subject(model, randn(5, 260).half(), bytes_of(270, 1).view(torch.int8)).assert_right()
+
+
 def experts(up, down, x, logits):
     share, chosen = logits.softmax(-1).topk(2)
     gate, value = torch.einsum("td,tkhd->tkh", x, up[chosen]).chunk(2, dim=-1)

@@ -65,16 +65,17 @@ class Codes:
 
     def affine(self, factor: Expr, dtype: torch.dtype) -> Affine | None:
         """If the factor has that form, with a scale and a bias that `dtype` holds."""
+        wrapping = (torch.uint8, torch.int8) if self.bits == 8 else (torch.uint8,)
 
         def bare(node: Expr) -> Expr:
             while node is not self.value and isinstance(node, Op) and node.name in ("cast", ROUNDINGS[dtype]):
-                if node.dtype in (torch.uint8, torch.bool) or (node.dtype != FLOAT == node.args[0].dtype):
+                if node.dtype in (*wrapping, torch.bool) or (node.dtype != FLOAT == node.args[0].dtype):
                     break
                 node = node.args[0]
             return node
 
         def peeled(node: Expr, name: str, neutral: float, fits: Callable[[Expr], bool]) -> tuple[Expr, Expr]:
-            if isinstance(node := bare(node), Op) and node.name == name and node.dtype != torch.uint8:
+            if isinstance(node := bare(node), Op) and node.name == name and node.dtype not in wrapping:
                 for inner, other in (node.args, node.args[::-1])[: 1 if name == "sub" else 2]:
                     if self.value not in walk([other]) and fits(other):
                         return inner, cast(other, FLOAT)

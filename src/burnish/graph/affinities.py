@@ -1,18 +1,21 @@
-"""Calls that belong with the product after them, and not with the one before. Each set holds the ids of nodes."""
+"""Calls that belong with the product after them, and not with the one before. Nodes are given by their ids."""
 
-from burnish.graph.floor import CONTRACTIONS, flops_of
+import math
+from collections.abc import Mapping
+
+from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Graph, Node
 from burnish.problem.sizes import typical
 
 MAX_THIN = 256
-_NORMS = ("rms_norm", "layer_norm", "native_layer_norm", "mean")
+_NORMS = ("rms_norm", "layer_norm", "native_layer_norm")
 _NO_EPILOGUE = frozenset(
     """cat pad constant_pad_nd upsample_nearest1d upsample_nearest2d upsample_nearest3d group_norm instance_norm
     layer_norm rms_norm _native_batch_norm_legit""".split()
 )
 
 
-def prologues_in(graph: Graph, thin: set[int]) -> set[int]:
+def prologues_in(graph: Graph, thin: set[int], flops: Mapping[int, int]) -> set[int]:
     """Calls that no epilogue could hold, with what follows them, where it all leads only to a convolution or to thin
     products. The one packs its input anyway and the others hold whole rows, so they do these on the way."""
     readers, leading = graph.readers(), set[int]()
@@ -29,7 +32,7 @@ def prologues_in(graph: Graph, thin: set[int]) -> set[int]:
         ):
             leading.add(id(node))
     made: set[str] = set()
-    found = _norms_of_one_token(graph)
+    found = _norms_of_one_token(graph, flops)
     for node in graph.nodes:
         if id(node) in leading and (node.op in _NO_EPILOGUE or made.intersection(node.reads)):
             found.add(id(node))
@@ -37,26 +40,37 @@ def prologues_in(graph: Graph, thin: set[int]) -> set[int]:
     return found
 
 
-def _norms_of_one_token(graph: Graph) -> set[int]:
+def _norms_of_one_token(graph: Graph, flops: Mapping[int, int]) -> set[int]:
     """The calls of each norm whose result only a product with one row reads. Its programs each hold that whole row."""
-    readers, chains = graph.readers(), dict[int, list[Node]]()  # each call's, among those that lead only to a product
+
+    def size(name: str) -> float:
+        return typical(graph.metas[name].numel) if name in graph.metas else math.inf
+
+    def is_statistic(node: Node) -> bool:
+        return node.op in _NORMS or size(node.outputs[0]) == 1 < max(map(size, node.reads), default=0)
+
+    readers = graph.readers()
+    widths: dict[int, float] = {}  # of each such product's row
+    leads_to: dict[int, int] = {}  # the only product that a call's results reach
     for node in reversed(graph.nodes):
-        uses = [chains.get(id(reader)) for name in node.outputs for reader in readers.get(name, [])]
-        if flops := flops_of(graph, node):
-            if flops == 2 * max(typical(graph.metas[name].numel) for name in node.reads):
-                chains[id(node)] = []
-        elif node.is_pure and uses and uses[0] is not None and all(chain is uses[0] for chain in uses):
-            chains[id(node)] = uses[0]
-            uses[0].append(node)
-    normed = {id(chain): chain for chain in chains.values() if any(node.op in _NORMS for node in chain)}
-    return {id(node) for chain in normed.values() for node in chain}
+        products = {leads_to.get(id(reader)) for name in node.outputs for reader in readers.get(name, [])}
+        if work := flops[id(node)]:
+            if work == 2 * max(map(size, node.reads)):
+                leads_to[id(node)], widths[id(node)] = id(node), work / 2 / size(node.outputs[0])
+            continue
+        product = products.pop() if node.is_pure and len(products) == 1 else None
+        if product and all(size(name) <= widths[product] for name in node.reads):  # a pool before it is no norm
+            leads_to[id(node)] = product
+    chained = [node for node in graph.nodes if id(node) in leads_to and id(node) not in widths]
+    normed = {leads_to[id(node)] for node in chained if is_statistic(node)}
+    return {id(node) for node in chained if leads_to[id(node)] in normed}
 
 
-def thin_products(graph: Graph, frozen: set[str]) -> set[int]:
+def thin_products(graph: Graph, frozen: set[str], flops: Mapping[int, int]) -> set[int]:
     """Products with a short sum, or few results for each row. One program can take rows through a chain of them."""
     found = set()
     for node in graph.nodes:
-        if node.op in CONTRACTIONS and not node.op.startswith("conv") and (terms := flops_of(graph, node) // 2):
+        if not node.op.startswith("conv") and (terms := flops[id(node)] // 2):
             sizes = [typical(graph.metas[name].numel) for name in (*node.outputs, *node.reads) if name not in frozen]
             found.update(
                 [id(node)] * (terms <= MAX_THIN * max(sizes, default=0) and node.op != "scaled_dot_product_attention")

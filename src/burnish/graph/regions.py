@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from burnish.graph.affinities import prologues_in, thin_products
-from burnish.graph.floor import CONTRACTIONS
+from burnish.graph.floor import CONTRACTIONS, flops_of
 from burnish.graph.graph import Graph, Names, Node, Ref, names_in
 from burnish.graph.loops import LAYERS, Loop, find_loops
 
@@ -59,10 +59,11 @@ def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     prepared = _constant_nodes(graph)
     frozen = {*graph.weights, *(name for node in prepared for name in node.outputs)}
     done = set(map(id, prepared))
-    thin = thin_products(graph, frozen)
+    flops = {id(node): flops_of(graph, node) for node in graph.nodes}
+    thin = thin_products(graph, frozen, flops)
     rest = [node for node in graph.nodes if id(node) not in done]
     loops = (loop for loop in find_loops(graph, rest) if all(map(compilable, loop.body)))
-    prologues = prologues_in(graph, thin)
+    prologues = prologues_in(graph, thin, flops)
     groups = _group(rest, compilable, prologues, thin, {id(node): loop for loop in loops for node in loop.nodes})
     readers = graph.readers()
     steps: list[Node | Region] = []
