@@ -10,7 +10,7 @@ from burnish.compiler import components, gates, grouping, inlining, layers, stor
 from burnish.compiler.emit.module import HostStep, print_module
 from burnish.compiler.emit.printer import reserved_names
 from burnish.compiler.form import Form
-from burnish.compiler.ir.expr import Program
+from burnish.compiler.ir.stages import Program
 from burnish.compiler.lowering import Lowering, Unsupported
 from burnish.compiler.lowering.packings import Geometry, packings, walking_packings
 from burnish.compiler.product import as_product

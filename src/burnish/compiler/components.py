@@ -3,8 +3,9 @@ that what their terms have in common is worked out once."""
 
 from dataclasses import replace
 
-from burnish.compiler.ir.expr import Expr, Op, Program, Reduce, Stage, Tensor, find, indices_of, op, position, rewrite
+from burnish.compiler.ir.expr import Expr, Op, Reduce, Tensor, find, op, position, rewrite
 from burnish.compiler.ir.index import Axis, constant
+from burnish.compiler.ir.stages import Program, Stage, indices_of
 from burnish.compiler.product import as_product
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta

@@ -4,8 +4,9 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from burnish.compiler.fusion import ProductGroup
-from burnish.compiler.ir.expr import Expr, Load, Stage, Tensor, find, indices_of, rewrite
+from burnish.compiler.ir.expr import Expr, Load, Tensor, find, rewrite
 from burnish.compiler.ir.index import Axis, Index
+from burnish.compiler.ir.stages import Stage, indices_of
 
 MAX_SPAN = 4
 

@@ -11,9 +11,7 @@ class Form:
 
     library: bool = False  # whether contractions are left to PyTorch's libraries
     packing: Packing | None = None
-    recomputes: bool = (
-        False  # whether cheap work, such as a shallow product or one row's norm, is repeated and not stored
-    )
+    recomputes: bool = False  # whether cheap work, such as a shallow product or a norm, is repeated and not stored
     slides: bool = True  # whether windows get their own skeleton, or share kernels with reductions instead
     streams: bool = False  # whether chains of contractions share a kernel
     overlaps: bool = False  # whether each kernel starts before the one before it has ended

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, Scan, Stage, Tensor, indices_of, rewrite, rounded
+from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, Scan, Tensor, rewrite, rounded
 from burnish.compiler.ir.index import Axis, Index, as_piece, assemble, flatten, missing_pieces, unflatten
+from burnish.compiler.ir.stages import Stage, indices_of
 from burnish.compiler.product import Product, as_product
 from burnish.compiler.tiling import Edge, Strip, Tiling, power_of_two
 from burnish.problem.tensors import Meta

@@ -8,19 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from burnish.compiler.ir.expr import (
-    Expr,
-    Load,
-    Program,
-    Reduce,
-    Stage,
-    Tensor,
-    axes_for,
-    indices_of,
-    op,
-    position,
-)
+from burnish.compiler.ir.expr import Expr, Load, Reduce, Tensor, op, position
 from burnish.compiler.ir.index import Axis, Index
+from burnish.compiler.ir.stages import Program, Stage, axes_for, indices_of
 from burnish.compiler.product import as_product
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta

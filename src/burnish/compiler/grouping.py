@@ -11,24 +11,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from burnish.compiler.ir.expr import (
-    Expr,
-    Load,
-    Op,
-    Program,
-    Reduce,
-    Scan,
-    Stage,
-    Tensor,
-    cast,
-    const,
-    find,
-    indices_of,
-    op,
-    position,
-    rewrite,
-)
+from burnish.compiler.ir.expr import Expr, Load, Op, Reduce, Scan, Tensor, cast, const, find, op, position, rewrite
 from burnish.compiler.ir.index import Axis, Index, Lookup, constant, flatten, unflatten
+from burnish.compiler.ir.stages import Program, Stage, indices_of
 from burnish.compiler.product import MIN_DEPTH, digits_in
 from burnish.compiler.tiling import power_of_two
 from burnish.graph.graph import Names

@@ -6,23 +6,10 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from burnish.compiler.ir.expr import (
-    FLOAT,
-    ROUNDINGS,
-    Expr,
-    Load,
-    Op,
-    Program,
-    Reduce,
-    Stage,
-    Tensor,
-    find,
-    indices_of,
-    rewrite,
-    walk,
-)
+from burnish.compiler.ir.expr import FLOAT, ROUNDINGS, Expr, Load, Op, Reduce, Tensor, find, rewrite, walk
 from burnish.compiler.ir.index import Axis, constant
 from burnish.compiler.ir.reductions import COMBINERS, merged
+from burnish.compiler.ir.stages import Program, Stage, indices_of
 from burnish.compiler.product import MIN_DEPTH, as_product, digits_in
 from burnish.compiler.windows import sliding_axes
 from burnish.graph.graph import Names

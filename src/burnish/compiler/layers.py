@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from burnish.compiler.ir.expr import Load, Program, Stage, Tensor, axes_for, indices_of
+from burnish.compiler.ir.expr import Load, Tensor
 from burnish.compiler.ir.index import Index, constant
+from burnish.compiler.ir.stages import Program, Stage, axes_for, indices_of
 from burnish.compiler.lowering import Lowering, cells
 from burnish.compiler.recurrence import Recurrence, State, Steps, rolled
 from burnish.graph.graph import Graph, Node

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from burnish.compiler.ir.expr import FLOAT, ROUNDINGS, Expr, Load, Op, Position, Reduce, Stage, const, rewrite, walk
+from burnish.compiler.ir.expr import FLOAT, ROUNDINGS, Expr, Load, Op, Position, Reduce, const, rewrite, walk
 from burnish.compiler.ir.index import Axis, Digit, Index, flatten, unflatten
+from burnish.compiler.ir.stages import Stage
 
 MIN_DEPTH = 10
 """Shorter sums are unrolled."""

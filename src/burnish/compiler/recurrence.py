@@ -12,22 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish.compiler import inlining
-from burnish.compiler.ir.expr import (
-    FLOAT,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Program,
-    Reduce,
-    Stage,
-    Tensor,
-    find,
-    indices_of,
-    position,
-    rewrite,
-)
+from burnish.compiler.ir.expr import FLOAT, Const, Expr, Load, Op, Reduce, Tensor, find, position, rewrite
 from burnish.compiler.ir.index import Axis, Index, flatten, unflatten, weighted
+from burnish.compiler.ir.stages import Program, Stage, indices_of
 from burnish.compiler.lowering import Lowering
 from burnish.compiler.streams import Puller, Unfit
 from burnish.graph.graph import Graph, Names

@@ -10,8 +10,9 @@ from burnish.compiler.emit.tiles import Kernel
 from burnish.compiler.followers import follower_of
 from burnish.compiler.form import Form
 from burnish.compiler.fusion import Group, ProductGroup, RowsGroup, contractions_last, grown, remaining
-from burnish.compiler.ir.expr import ROUNDINGS, Expr, Load, Program, Stage, Tensor, find
+from burnish.compiler.ir.expr import ROUNDINGS, Expr, Load, Tensor, find
 from burnish.compiler.ir.index import Axis
+from burnish.compiler.ir.stages import Program, Stage
 from burnish.compiler.product import Product, as_product
 from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.skeletons import (

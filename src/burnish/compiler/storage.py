@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from burnish.compiler.ir.expr import Expr, Load, Program, Reduce, Stage, Tensor, axes_for, indices_of
+from burnish.compiler.ir.expr import Expr, Load, Reduce, Tensor
 from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.stages import Program, Stage, axes_for, indices_of
 from burnish.compiler.product import as_product
 from burnish.graph.graph import Names
 from burnish.problem.sizes import varies
@@ -62,12 +63,12 @@ def _statistics_repeated(program: Program) -> Program | None:
     stages = list(program.stages)
     for place in reversed(range(len(stages))):
         stage, old = stages[place], stages[place].target
+        if not isinstance(stage.reduction, Reduce) or old.meta.numel > 1 or old in program.outputs:
+            continue
         readers = [later for later in stages[place + 1 :] if any(load.tensor is old for load in later.loads)]
         shapes = {reader.target.shape for reader in readers}
-        if not isinstance(stage.reduction, Reduce) or old.meta.numel > 1 or old in program.outputs or len(shapes) != 1:
-            continue
         sums = all(isinstance(r.reduction, Reduce) and r.reduction.extent == stage.reduction.extent for r in readers)
-        if sums and not any(map(as_product, readers)) and math.prod(shape := shapes.pop()) > 1:
+        if len(shapes) == 1 and sums and not any(map(as_product, readers)) and math.prod(shape := shapes.pop()) > 1:
             new = Tensor(old.name, Meta.dense(shape, old.meta.dtype))
             stages[place] = Stage(new, axes_for(shape), stage.value)
             stages = [_reading(own, old, new, indices_of(own.axes)) if own in readers else own for own in stages]

@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import Self
 
 from burnish.compiler.fusion import Group, Mapped, Member, grown, reduced_axes
-from burnish.compiler.ir.expr import Expr, Load, Op, Reduce, Scan, Stage, Tensor, find, rewrite
+from burnish.compiler.ir.expr import Expr, Load, Op, Reduce, Scan, Tensor, find, rewrite
 from burnish.compiler.ir.index import Axis
+from burnish.compiler.ir.stages import Stage
 from burnish.compiler.product import Product, as_product
 
 MAX_NARROW = 512

@@ -5,8 +5,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from burnish.compiler.ir.expr import Load, Stage, Tensor, find
+from burnish.compiler.ir.expr import Load, Tensor, find
 from burnish.compiler.ir.index import Axis, Index
+from burnish.compiler.ir.stages import Stage
 from burnish.problem.sizes import varies
 
 MIN_TAPS = 3

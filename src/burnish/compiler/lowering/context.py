@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from burnish import torch_private
-from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, cast, const, indices_of, op, rounded
+from burnish.compiler.ir.expr import Expr, Tensor, cast, const, op, rounded
 from burnish.compiler.ir.index import Axis, Index, constant, unflatten, weighted
+from burnish.compiler.ir.stages import Stage, axes_for, indices_of
 from burnish.compiler.lowering.packings import Geometry, Packing
 from burnish.errors import describe
 from burnish.graph.graph import Graph, Names, Node, Ref

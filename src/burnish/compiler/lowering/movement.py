@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from burnish.compiler.ir.expr import Expr, Stage, Tensor, axes_for, cast, in_bounds, indices_of, inside, op, position
+from burnish.compiler.ir.expr import Expr, Tensor, cast, in_bounds, inside, op, position
 from burnish.compiler.ir.index import Index, Lookup
+from burnish.compiler.ir.stages import Stage, axes_for, indices_of
 from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
 from burnish.problem.tensors import Meta
 

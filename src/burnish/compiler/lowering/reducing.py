@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Scan, Tensor, axes_for, cast, computed_as, const, op, position
+from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Scan, Tensor, cast, computed_as, const, op, position
 from burnish.compiler.ir.index import Axis, Lookup, constant, unflatten
 from burnish.compiler.ir.reductions import State, identity, softmax_shift
+from burnish.compiler.ir.stages import axes_for
 from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
 from burnish.compiler.lowering.movement import At, padded, replaced
 from burnish.problem.sizes import varies

@@ -11,8 +11,9 @@ from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member, ProductGroup
-from burnish.compiler.ir.expr import FLOAT, Reduce, Stage, Tensor, cast, find
+from burnish.compiler.ir.expr import FLOAT, Reduce, Tensor, cast, find
 from burnish.compiler.ir.index import Axis, Index, constant
+from burnish.compiler.ir.stages import Stage
 from burnish.compiler.monotone import extrema_first
 from burnish.compiler.skeletons import repairs
 from burnish.compiler.skeletons.blocks import blocks_of
@@ -59,11 +60,7 @@ def lower(
         return [main.emit(stored, deferred, None)], stages
     failed = repairs.flags_for(main.count, names)
     plain = replace(
-        schedule,
-        persistent=0,
-        lanes=False,
-        tma_store=False,
-        warps=max(schedule.warps, 8 * (schedule.m > 64)),
+        schedule, persistent=0, lanes=False, tma_store=False, warps=max(schedule.warps, 8 * (schedule.m > 64))
     )
     repair = skeleton(group, operands, plain, card, names.fresh(f"{name}{REPAIR}"), main.loop.part)
     return [main.emit(stored, deferred, failed), repair.emit_repair(stored, deferred, failed)], stages

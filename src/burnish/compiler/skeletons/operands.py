@@ -19,7 +19,6 @@ from burnish.compiler.ir.expr import (
     Held,
     Load,
     Reduce,
-    Stage,
     Tensor,
     cast,
     const,
@@ -30,6 +29,7 @@ from burnish.compiler.ir.expr import (
     rounded,
 )
 from burnish.compiler.ir.index import Axis, Index
+from burnish.compiler.ir.stages import Stage
 from burnish.compiler.product import LOW_SCALE, Product
 from burnish.compiler.skeletons.blocks import blocks_of
 from burnish.compiler.tiling import ALIGNMENT, Tiling

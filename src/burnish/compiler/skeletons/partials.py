@@ -11,9 +11,10 @@ from burnish.compiler.emit.emitter import Binding, Emitter, number
 from burnish.compiler.emit.tiles import Tile
 from burnish.compiler.fusion import Group, Member
 from burnish.compiler.inlining import unrolled
-from burnish.compiler.ir.expr import Expr, Reduce, Stage, Tensor, indices_of, op, rewrite
+from burnish.compiler.ir.expr import Expr, Reduce, Tensor, op, rewrite
 from burnish.compiler.ir.index import Axis, Index
 from burnish.compiler.ir.reductions import REDUCTIONS, State, empty_state, merged
+from burnish.compiler.ir.stages import Stage, indices_of
 from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
 

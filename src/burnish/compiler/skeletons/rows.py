@@ -14,9 +14,10 @@ import torch
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member, RowsGroup
-from burnish.compiler.ir.expr import Expr, Reduce, Scan, Stage, Tensor, const, find, op, position
+from burnish.compiler.ir.expr import Expr, Reduce, Scan, Tensor, const, find, op, position
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.reductions import COMBINERS, identity, in_simple_kinds, softmax_shift
+from burnish.compiler.ir.stages import Stage
 from burnish.compiler.skeletons.partials import Running, divide, partial_tensors, settle
 from burnish.compiler.tiling import power_of_two
 from burnish.graph.graph import Names

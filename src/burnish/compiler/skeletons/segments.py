@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel
-from burnish.compiler.ir.expr import Reduce, Stage, Tensor, indices_of, rewrite
+from burnish.compiler.ir.expr import Reduce, Tensor, rewrite
 from burnish.compiler.ir.index import Axis, unflatten
+from burnish.compiler.ir.stages import Stage, indices_of
 from burnish.compiler.skeletons.partials import Running
 from burnish.compiler.tiling import power_of_two
 

@@ -11,9 +11,10 @@ from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member
 from burnish.compiler.inlining import unrolled
-from burnish.compiler.ir.expr import Expr, Load, Reduce, Stage, Tensor, find, indices_of, op, rewrite
+from burnish.compiler.ir.expr import Expr, Load, Reduce, Tensor, find, op, rewrite
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.reductions import softmax_shift
+from burnish.compiler.ir.stages import Stage, indices_of
 from burnish.compiler.online import in_one_pass, peak_of, so_far
 from burnish.compiler.pieces import in_pieces, is_padded
 from burnish.compiler.product import MIN_DEPTH

@@ -18,8 +18,9 @@ from burnish.compiler.emit import maths
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Binding, Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
-from burnish.compiler.ir.expr import Expr, Load, Op, Stage, Tensor, find, rewrite, rewriter, walk, without_guards
+from burnish.compiler.ir.expr import Expr, Load, Op, Tensor, find, rewrite, rewriter, walk, without_guards
 from burnish.compiler.ir.index import Axis, Index, unflatten
+from burnish.compiler.ir.stages import Stage
 from burnish.compiler.tiling import ALIGNMENT
 from burnish.compiler.windows import WindowGroup, shift_of
 from burnish.problem.tensors import Meta
