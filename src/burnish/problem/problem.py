@@ -36,6 +36,7 @@ class Settings:
     precision: Precision = "default"
     tf32_convolutions: bool = True  # PyTorch's default
     domains: Mapping[str, Domain] = field(default_factory=dict)
+    inplace: bool = False  # whether the result takes the weights over, and so should keep no second copy of them
 
     @property
     def anywhere(self) -> "Settings":
