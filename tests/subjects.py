@@ -38,20 +38,20 @@ class Subject:
             graph, {name: draws.duplicate(t) for name, t in bind(graph, self.tensors, self.inputs).items()}
         )
         self.card, self.tf32 = card, (False, tf32)
-        self._cut(self.graph)
+        self.cut(self.graph)
         state = list(graph.state.values())
         reference, fixed = runners.of_model(instance, state, instance.call), dict.fromkeys(captured.constants, "fixed")
         self.case = Case(self.graph.at(), reference, self.tensors, state, self.inputs, fixed)
         self.calls = list(across.calls(self.graph, self.case, []))
 
-    def _cut(self, graph):
+    def cut(self, graph):
         self.layout = regions_of(graph)
         self.compilers = {
             r.graph.digest: RegionCompiler(r.graph, self.card, self.tf32) for r in self.layout.regions if r.reads
         }
 
     def rewrite(self, rule):
-        self._cut(rewrites.apply(self.graph, rule))
+        self.cut(rewrites.apply(self.graph, rule))
 
     @property
     def left_to_pytorch(self):

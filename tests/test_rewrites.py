@@ -54,7 +54,7 @@ DECLINED = {
     "fold_scales": lambda: (With(lambda f, s, x: f(x) * s, nn.Linear(9, 7), randn(7, 1)), randn(7, 9)),
     "merge_siblings": lambda: (With(lambda f, x: f(f(x)), nn.Linear(30, 30)), randn(2, 30)),
     "fold_input_scales": lambda: (With(lambda f, t, x: f(x - t), nn.Linear(9, 30), randn(9)), randn(7, 9)),
-    "channels_last": lambda: (F.conv2d, randn(2, 3, 9, 9), randn(4, 3, 3, 3)),
+    "channels_last": lambda: (F.conv1d, randn(2, 3, 9), randn(4, 3, 3)),
 }
 
 
@@ -101,6 +101,27 @@ def test_batch_norm_folds_into_a_transposed_convolution():
     subject.assert_right(source.as_pytorch(rewrites.apply(subject.graph, rewrites.REWRITES["fold_batch_norm"])))
 
 
+def last_layer(mix, norm, up, down, x):
+    x = x + mix(x.cumsum(1))
+    return norm(x + down(F.gelu(up(norm(x)))))[:, -1:]
+
+
+def test_a_last_layer_works_on_the_one_token_that_is_read():
+    model = With(last_layer, nn.Linear(20, 20), nn.LayerNorm(20), nn.Linear(20, 50), nn.Linear(50, 20))
+    subject = Subject(model, randn(4, 33, 20))
+    assert 33 * flops(rewritten(subject, "slice_before_product")) == flops(subject.graph)
+
+
+def test_a_convolution_with_live_weights_puts_its_channels_last():
+    subject = Subject(lambda x, w: F.conv2d(F.conv2d(x, w).relu(), w), randn(2, 4, 9, 9), randn(4, 4, 3, 3))
+    assert "contiguous" in [node.op for node in rewritten(subject, "channels_last").nodes]
+
+
+def test_siblings_stay_apart_where_an_epilogue_would_need_its_own_pass():
+    model = With(lambda f, g, x: (f(x).relu(), g(x)), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 32, 1))
+    assert declines("merge_siblings", model, randn(2, 8, 9, 11))
+
+
 @pytest.mark.parametrize(
     "model",
     [
@@ -108,6 +129,7 @@ def test_batch_norm_folds_into_a_transposed_convolution():
         lambda: Then(nn.Linear(20, 90), lambda y: y[..., 3:60:2]),
         lambda: Then(nn.Linear(20, 90, bias=False), lambda y: y[1:, 2][:, :7]),
         lambda: lambda x: (x @ x[0].T.contiguous())[-1],
+        lambda: With(lambda f, x: (f(x) * x.pow(2).mean(-1, True).rsqrt()).softmax(-1)[:, 0], nn.Linear(20, 9)),
     ],
 )
 def test_only_the_kept_part_of_a_product_is_computed(model):

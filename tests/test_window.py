@@ -111,3 +111,17 @@ def test_random_windows(seed):
     assert subject.left_to_pytorch == []
     schedule = WindowSchedule(choose([1, 2, 4, 8]), choose([5, 16, 64]), choose([1, 4]), choose([1, 3]), choose([1, 2]))
     subject.assert_right(subject.tuned(lambda key, menu: schedule if "window" in key else menu.chosen), SPECIAL)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BURNISH_TEST_PROGRAMS", "8"))))
+def test_a_window_adds_up_its_own_results(seed):
+    choose = random.Random(seed).choice
+    channels, size = choose([6, 8, 12]), choose([3, 5])
+    pool = choose([lambda y: y.mean((2, 3), keepdim=True), lambda y: y.square().sum((2, 3)), nn.AdaptiveAvgPool2d(1)])
+    layer = nn.Conv2d(channels, channels, size, choose([1, 2]), size // 2, groups=channels)
+    x = randn(choose([1, 3]), channels, choose([7, 14]), choose([9, 12]))
+    x = x.contiguous(memory_format=torch.channels_last) if seed % 4 else x
+    dtype = choose([torch.float32, torch.bfloat16])
+    subject = Subject(Then(layer, lambda y: (z := F.silu(y), pool(z))).to(dtype), x.to(dtype))
+    candidate = subject.assert_right(subject.tuned(lambda key, menu: choose(menu.seeds)), SPECIAL)
+    assert "tl.load(silu_ptr" not in candidate.modules["region_0"]

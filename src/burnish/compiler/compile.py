@@ -19,7 +19,7 @@ from burnish.compiler.scheduling import Menu, Schedule, Scheduler
 from burnish.compiler.streams import Unfit
 from burnish.compiler.windows import sliding_axes
 from burnish.device.cards import Card
-from burnish.graph import layouts
+from burnish.graph import expansions, layouts
 from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Graph, Names, Node, rename
 from burnish.graph.loops import LAYERS, Loop, find_loops
@@ -53,6 +53,7 @@ class Coverage:
 
 
 def regions_of(graph: Graph) -> Layout:
+    graph = expansions.copied_for_readers(graph, Coverage(graph))
     coverage = Coverage(graph)
     return cut(layouts.for_readers(cut(graph, coverage)), coverage)
 
@@ -123,6 +124,7 @@ class RegionCompiler:
         graph, names = self.graph, Names([*self.graph.names(), *reserved_names()])
         layout = cut(graph, lambda node: not (form.library and node.op in CONTRACTIONS))
         frozen = {*graph.weights, *(name for node in layout.prepared for name in node.outputs)}
+        frozen = set(filter(graph.may_repack, frozen))
         steps: list[Node | Program | Recurrence] = []
         for step in layout.steps:
             if not isinstance(step, Region):

@@ -12,7 +12,7 @@ from burnish.compiler.ir.reductions import COMBINERS, merged
 from burnish.compiler.ir.stages import Program, Stage, indices_of
 from burnish.compiler.product import MIN_DEPTH, as_product, digits_in
 from burnish.compiler.windows import sliding_axes
-from burnish.graph.graph import Names
+from burnish.graph.graph import SMALL_BYTES, Names
 from burnish.problem.sizes import varies
 from burnish.problem.tensors import Meta
 
@@ -71,7 +71,12 @@ def simplify(program: Program, names: Names, unrolls: bool = True, walks: bool =
             or _worth_storing(stage, uses, frozen, kept)
             or (sliding_axes(stage) and not follows and reread(target))
         ):
-            if not needed and target in frozen and target.meta.nbytes <= 2**16 and target.meta.dtype.is_floating_point:
+            if (
+                not needed
+                and target in frozen
+                and target.meta.nbytes <= SMALL_BYTES
+                and target.meta.dtype.is_floating_point
+            ):
                 stage, inlined[target] = _widened(stage)
                 frozen.add(stage.target)
             stages.append(stage)
@@ -102,10 +107,10 @@ def _worth_storing(stage: Stage, uses: list[Stage], frozen: set[Tensor], kept: d
     if not work or not stage.loads or stage.target.meta.overlaps:
         return False
     if stage.target in frozen:  # worked out once, unless that unpacks it into something larger
-        if any(node.name in ("and", "shift_right") for node in work) and stage.target.meta.nbytes > 2**16:
+        if any(node.name in ("and", "shift_right") for node in work) and stage.target.meta.nbytes > SMALL_BYTES:
             return False
         sources = sum(tensor.meta.nbytes for tensor in {load.tensor for load in stage.loads})
-        return any(use.target not in frozen for use in uses) and stage.target.meta.nbytes <= max(sources, 2**16)
+        return any(use.target not in frozen for use in uses) and stage.target.meta.nbytes <= max(sources, SMALL_BYTES)
     if sum(1 for _ in walk([stage.value])) > MAX_NODES or (len(stage.loads) > MAX_SHARED_LOADS and len(uses) > 1):
         return True
     # Costly work that a much larger stage would repeat. Work on a row's statistics stays with the row.

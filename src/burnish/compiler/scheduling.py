@@ -233,7 +233,10 @@ class Scheduler:
             walk = window.planned(group, needed, schedule)
             if walk.margins.left + walk.margins.right <= window.WARP // 2:
                 break
-        return [window.lower(walk, schedule, name)], rest
+        sums = [stage for stage in rest if group.is_summed_by(stage) and not walk.margins.left + walk.margins.right]
+        kernel, finishing = window.lower(walk, sums, schedule, name, self.names)
+        finished = dict(zip(sums, finishing))
+        return [kernel], [finished.get(stage, stage) for stage in rest]
 
     def _rows(self, head: Stage, later: list[Stage], kept: set[Tensor], name: str, tuned: bool) -> Lowered:
         schedule, split = self._rows_schedule(head, later, tuned)

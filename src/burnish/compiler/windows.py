@@ -2,11 +2,12 @@
 
 import collections
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from burnish.compiler.ir.expr import Load, Tensor, find
-from burnish.compiler.ir.index import Axis, Index
+from burnish.compiler.ir.expr import FLOAT, Load, Position, Reduce, Tensor, find
+from burnish.compiler.ir.index import Axis, Index, flatten
 from burnish.compiler.ir.stages import Stage
 from burnish.problem.sizes import varies
 
@@ -78,6 +79,30 @@ class WindowGroup:
     @property
     def is_column_contiguous(self) -> bool:
         return self.stages[0].target.meta.strides[self.column] == 1
+
+    @property
+    def channels(self) -> int:
+        """The size of the innermost dimension, if no window slides along it; or else one."""
+        meta = self.stages[0].target.meta
+        inner = (dim for dim, stride in enumerate(meta.strides) if stride == 1 and meta.shape[dim] > 1)
+        return next((meta.shape[dim] for dim in inner if dim not in (self.row, self.column)), 1)
+
+    def is_summed_by(self, stage: Stage) -> bool:
+        """Whether the stage adds up a function of one member over all its rows and columns, as a global pool does."""
+        total, shape = stage.reduction, self.stages[0].target.shape
+        if not isinstance(total, Reduce) or total.kind != "sum" or total.dtype != FLOAT or self.row is None:
+            return False
+        load, *others = stage.loads or [None]
+        if others or not load or load.tensor not in self.targets or load.tensor.shape != shape or find(Position, total):
+            return False
+        dims = sorted([self.row, self.column])
+        sizes = [shape[dim] for dim in dims]
+        kept = [
+            (index.atom, shape[dim]) for dim, index in enumerate(load.indices) if dim not in dims and shape[dim] > 1
+        ]
+        whole = flatten([load.indices[dim] for dim in dims], sizes) is total.over[0].index
+        own = [(axis, axis.extent) for axis in stage.axes if axis.extent > 1]
+        return whole and total.extent == math.prod(sizes) and kept == own
 
     def _joined(self, stage: Stage) -> "WindowGroup | None":
         reads, shape = [load for load in stage.loads if load.tensor in self.targets], self.stages[0].target.shape

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from burnish.graph.expansions import expansions_in
 from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Graph, Node
 from burnish.problem.sizes import typical
@@ -17,7 +18,8 @@ _NO_EPILOGUE = frozenset(
 
 def prologues_in(graph: Graph, thin: set[int], flops: Mapping[int, int]) -> set[int]:
     """Calls that no epilogue could hold, with what follows them, where it all leads only to a convolution or to thin
-    products. The one packs its input anyway and the others hold whole rows, so they do these on the way."""
+    products. The one packs its input anyway and the others hold whole rows, so they do these on the way. Expansions
+    wait for their readers too."""
     readers, leading = graph.readers(), set[int]()
     for node in reversed(graph.nodes):
         uses = [reader for name in node.outputs for reader in readers.get(name, [])]
@@ -32,11 +34,25 @@ def prologues_in(graph: Graph, thin: set[int], flops: Mapping[int, int]) -> set[
         ):
             leading.add(id(node))
     made: set[str] = set()
-    found = _norms_of_one_token(graph, flops)
+    found, gated = _norms_of_one_token(graph, flops), _gated_late(graph)
     for node in graph.nodes:
-        if id(node) in leading and (node.op in _NO_EPILOGUE or made.intersection(node.reads)):
+        if id(node) in leading and (node.op in _NO_EPILOGUE or id(node) in gated or made.intersection(node.reads)):
             found.add(id(node))
             made.update(node.outputs)
+    return found | set(map(id, expansions_in(graph).values()))
+
+
+def _gated_late(graph: Graph) -> set[int]:
+    """Calls that take only a little from the latest product, and the bulk from before it, as a channel's gate does."""
+    products, found = 0, set()
+    ages: dict[str, int] = {}  # the number of the latest product that each value needs
+    for node in graph.nodes:
+        products += node.op in CONTRACTIONS
+        age = products if node.op in CONTRACTIONS else max((ages.get(name, 0) for name in node.reads), default=0)
+        ages.update(dict.fromkeys(node.outputs, age))
+        if node.outputs and all(name in graph.metas for name in (*node.reads, node.outputs[0])):
+            latest = sum(graph.metas[name].nbytes for name in node.reads if ages.get(name, 0) == age)
+            found.update([id(node)] * (0 < typical(8 * latest) <= typical(graph.metas[node.outputs[0]].nbytes)))
     return found
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch.utils.flop_counter import FlopCounterMode
 
 from burnish.device.ceilings import Ceilings
-from burnish.graph.execute import call
+from burnish.graph.execute import call, last_reads
 from burnish.graph.graph import Graph, Node, Ref, names_in
 from burnish.graph.stand_ins import StandIns
 from burnish.problem.sizes import typical
@@ -49,6 +49,19 @@ def work_of(graph: Graph) -> Work:
         if count := flops_of(graph, node):
             flops[metas[node.outputs[0]].dtype.itemsize <= 2] += count
     return Work(sum(touched(name) for name in edges if name in metas), flops[True], flops[False])
+
+
+def activation_bytes(graph: Graph) -> int:
+    """The most that results take at once when the calls run one by one, as in eager mode."""
+    owners: dict[str, str] = {}  # of the memory behind each live result
+    most = 0
+    for node, dead in zip(graph.nodes, last_reads(graph.nodes, names_in(graph.outputs))):
+        for name in graph.metas.keys() & node.outputs:
+            if owner := owners.get(node.reads[0]) if node.is_view or node.writes else name:
+                owners[name] = owner
+        most = max(most, sum(typical(graph.metas[name].nbytes) for name in set(owners.values())))
+        owners = {name: owner for name, owner in owners.items() if name not in dead}
+    return most
 
 
 def contraction_seconds(nodes: Iterable[Node], graph: Graph, ceilings: Ceilings) -> float:

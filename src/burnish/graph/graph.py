@@ -15,6 +15,9 @@ from burnish.problem.sizes import PREFIX, Range, Size
 from burnish.problem.tensors import Meta
 from burnish.torch_private import OpOverload, named_arguments, writes_arguments
 
+SMALL_BYTES = 2**16
+"""A tensor of this size is worth keeping whatever it follows from."""
+
 
 @dataclass(frozen=True)
 class Ref:
@@ -105,6 +108,10 @@ class Node:
         return self.overload is not None and (self.overload.is_view or self.op == "_unsafe_view")
 
     @property
+    def is_pointwise(self) -> bool:
+        return self.overload is not None and (torch.Tag.pointwise in self.overload.tags or self.op == "_to_copy")
+
+    @property
     def is_pure(self) -> bool:
         """Whether it may be moved, repeated or dropped."""
         return self.overload is not None and bool(self.outputs) and not self.writes and not self.is_random
@@ -129,6 +136,7 @@ class Graph:
     outputs: tuple[Any, ...]
     metas: Mapping[str, Meta] = field(default_factory=dict)  # of tensors whose shape does not depend on values
     sizes: tuple[Range, ...] = ()  # those that vary; shapes, arguments and outputs may be written in them
+    lean: bool = False  # whether large weights are read as they lie, since memory is too dear for repacked copies
 
     @functools.cached_property
     def digest(self) -> str:
@@ -171,6 +179,9 @@ class Graph:
         nodes = tuple(replace(node, args=fixed(node.args), kwargs=fixed(dict(node.kwargs))) for node in self.nodes)
         metas = {name: meta.resized(fixed) for name, meta in self.metas.items()}
         return replace(self, nodes=nodes, outputs=fixed(self.outputs), metas=metas, sizes=())
+
+    def may_repack(self, name: str) -> bool:
+        return not self.lean or (name in self.metas and self.metas[name].nbytes <= SMALL_BYTES)
 
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from burnish.graph.affinities import prologues_in, thin_products
 from burnish.graph.floor import CONTRACTIONS, flops_of
-from burnish.graph.graph import Graph, Names, Node, Ref, names_in
+from burnish.graph.graph import SMALL_BYTES, Graph, Names, Node, Ref, names_in
 from burnish.graph.loops import LAYERS, Loop, find_loops
 
 MAX_NODES = 96
@@ -69,7 +69,7 @@ def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     steps: list[Node | Region] = []
     for fused, nodes in groups:
         if fused and not all(node.is_view for node in nodes):
-            steps.append(_region(graph, nodes, frozen, readers))
+            steps.append(region_of(graph, nodes, frozen, readers))
         else:
             steps += nodes
     needed, kept = set(names_in(graph.outputs)), []
@@ -104,7 +104,10 @@ def _constant_nodes(graph: Graph) -> list[Node]:
         read, made, own = (sum(metas[name].nbytes for name in names) for names in (node.reads, node.outputs, weights))
         largest = max((metas[name] for name in sorted(weights)), key=lambda meta: meta.nbytes)
         repacked = metas[node.outputs[0]].dtype == largest.dtype and largest.dtype.is_floating_point and made <= 4 * own
-        small = repacked or (kept.issuperset(node.reads) and (made <= max(read, 2**16) or node.op in CONTRACTIONS))
+        small = repacked or (
+            kept.issuperset(node.reads) and (made <= max(read, SMALL_BYTES) or node.op in CONTRACTIONS)
+        )
+        small &= node.is_view or graph.may_repack(node.outputs[0])
         if small and not any(metas[name].overlaps for name in node.outputs):
             kept.update(node.outputs)
     for node in reversed(constant):
@@ -216,7 +219,7 @@ def _group(
     return [(fused, list({id(node): node for node in members}.values())) for fused, members in groups]
 
 
-def _region(graph: Graph, nodes: list[Node], frozen: set[str], readers: dict[str, list[Node | None]]) -> Region:
+def region_of(graph: Graph, nodes: list[Node], frozen: set[str], readers: dict[str, list[Node | None]]) -> Region:
     inside = set(map(id, nodes))
     made = {name for node in nodes for name in node.outputs}
 
@@ -243,5 +246,6 @@ def _region(graph: Graph, nodes: list[Node], frozen: set[str], readers: dict[str
         outputs=tuple(Ref(own[name]) for name in results),
         metas={new: graph.metas[old] for old, new in own.items() if old in graph.metas},
         sizes=graph.sizes,
+        lean=graph.lean,
     )
     return Region(inner, {own[name]: name for name in (*reads, *results)}, tuple(nodes))

@@ -75,6 +75,7 @@ class Case:
         self.domains = domains.infer(graph, self.tensors | dict(zip(self.input_names, inputs)), overrides)
         self.limits = domains.index_limits(graph) if graph else {}
         self.cramped = False  # whether the oracle should spare the device's memory from the start
+        self.draws_weights = True  # or else every trial has the example's, for lack of memory
         self._kept: dict[tuple[str, int], Draw] = {}
 
     def check(
@@ -100,7 +101,7 @@ class Case:
             reason="zeros would have passed every trial" if unverifiable else "",
             error=first.error if first else None,
             reference_error=first.reference_error if first else None,
-            basis=basis,
+            basis=basis + ", on the model's own weights" * (not self.draws_weights),
             trials=tuple(passed),
         )
 
@@ -160,7 +161,8 @@ class Case:
 
     def _weights(self, trial: Trial) -> dict[str, torch.Tensor]:
         chosen = draws.SIGNED if trial.shape and not trial.exact else trial
-        return {key: draws.draw(tensor, self.domains[key], chosen) for key, tensor in self.tensors.items()}
+        drawn = (key for key in self.tensors if self.draws_weights or key in self.state)
+        return self.tensors | {key: draws.draw(self.tensors[key], self.domains[key], chosen) for key in drawn}
 
     def _inputs(self, trial: Trial) -> list[torch.Tensor]:
         named = zip(self.input_names, self.inputs)

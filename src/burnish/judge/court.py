@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from burnish.device.lock import exclusive
 from burnish.errors import BurnishError, describe
 from burnish.graph.capture import NotCapturable, capture, ignores_mode
 from burnish.graph.execute import bind, observed, values_of
+from burnish.graph.floor import activation_bytes
 from burnish.graph.graph import Graph
 from burnish.graph.regions import Region
 from burnish.judge import across, baselines, draws, runners, timing
@@ -23,12 +24,15 @@ from burnish.judge.case import Case, Runner
 from burnish.judge.helpers import settings_read
 from burnish.judge.verdict import Timing, Verdict
 from burnish.judge.zygote import clock_stopped
-from burnish.problem import fp8, varying
+from burnish.problem import fp8, memory, varying
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Instance, Problem, blamed_on, files_read
 from burnish.runtime import binding
 from burnish.runtime.guards import Kernels
 from burnish.runtime.module import interface_of
+
+NEGLIGIBLE = 1 / 6
+"""Weights of this share of the activations may be kept twice: fusion saves more than that."""
 
 Contender = Candidate | str
 """A candidate, or the name of a baseline."""
@@ -52,6 +56,7 @@ class Survey:
     constants: dict[str, torch.Tensor]
     tf32: tuple[bool, bool]  # whether fp32 matrix products, and fp32 convolutions, may use TF32
     files: tuple[str, ...]
+    crowded: bool  # whether the card has no room for a second copy of the weights
 
 
 class Court:
@@ -95,6 +100,10 @@ class Court:
         self.compiled: dict[str, Any] = {baselines.EAGER: instance.model, baselines.FP8: fp8.products(instance.model)}
         self.regions: dict[str, Case] = {}
         self.loaded: set[str] = set()  # the digests of candidates
+        weights = memory.bytes_of(self.tensors.values())
+        crowded = memory.is_crowded(self.device, weights, held=1)
+        if graph and (crowded or (problem.settings.inplace and weights > NEGLIGIBLE * activation_bytes(graph))):
+            graph = replace(graph, lean=True)
         with self.alone():
             if graph is not None:
                 try:
@@ -104,6 +113,7 @@ class Court:
             overrides = {**problem.settings.domains, **dict.fromkeys(self.constants, "fixed")}
             eager = self.runner(None, baselines.FP8 if problem.settings.precision == "fp8" else baselines.EAGER)
             self.whole = Case(graph and graph.at(), eager, self.tensors, self.state, instance.inputs, overrides)  # type: ignore[arg-type]
+            self.whole.draws_weights = not crowded
 
         tf32 = (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)
         interface |= {
@@ -118,7 +128,7 @@ class Court:
             "sizes": varying.for_guards(instance.shapes),
         }
         constants = {key: value.cpu() for key, value in self.constants.items()}
-        self.found = Survey(graph, obstacle, interface, constants, tf32, tuple(sorted(files)))
+        self.found = Survey(graph, obstacle, interface, constants, tf32, tuple(sorted(files)), crowded)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:

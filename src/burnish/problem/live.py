@@ -1,5 +1,6 @@
 """Problems handed over as Python objects."""
 
+import contextlib
 import importlib.machinery
 import inspect
 import sys
@@ -8,8 +9,9 @@ from dataclasses import dataclass, field, replace
 import cloudpickle
 import torch
 
-from burnish.problem import pickling
+from burnish.problem import memory, pickling
 from burnish.problem.problem import Instance, Problem, blamed_on
+from burnish.runtime import binding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,12 @@ class LiveProblem(Problem):
         finally:
             for home in loose:
                 cloudpickle.unregister_pickle_by_value(home)
+
+    def making_room(self, instance: Instance) -> contextlib.AbstractContextManager[None]:
+        """A model that is taken over waits in the host's memory, if the workers need its place on the card."""
+        tensors = list(binding.named_tensors(instance.model).values())
+        crowded = memory.is_crowded(self.settings.device, memory.bytes_of(tensors), held=0)
+        return memory.on_the_host(tensors) if crowded and self.settings.inplace else contextlib.nullcontext()
 
     def read(self) -> Instance:
         sys.path[:] = self.search_path

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -24,6 +24,7 @@ from burnish.judge.judge import Judge
 from burnish.judge.verdict import Verdict
 from burnish.judge.workers import WorkerFailure
 from burnish.problem.candidate import Candidate, digest
+from burnish.search.in_context import InContext
 from burnish.search.result import RegionResult, Trial
 from burnish.search.schedules import ScheduleProposer
 from burnish.search.tuner import Tuner, screened
@@ -32,7 +33,7 @@ from burnish.search.workshop import Workshop
 Progress = Callable[[str], None]
 FP32_ERROR = 2e-6
 """A convolution that is further off than this, relative to its result, has used TF32."""
-SHORT_KERNEL = 60e-6
+SHORT_KERNEL = 100e-6
 """Seconds. Between longer kernels the gaps do not count."""
 LONG_PLAN, MAX_FOR_INDUCTOR = 8, 3
 """Regions."""
@@ -207,12 +208,15 @@ class Planner:
                     f"{report.label} stays with PyTorch, because it could not be run by itself: {failure}."
                 )
         order = sorted(gaps, key=gaps.__getitem__, reverse=True)
+        spare = (
+            0.2 * max(self.deadline - time.monotonic(), 0) * (len(self.layout.regions) >= LONG_PLAN)
+        )  # for whole plans
         for place, key in enumerate(order):
             tuner, report, now = tuners[key], self.reports[key], time.monotonic()
             try:
                 for ahead, other in enumerate(order[place : place + 2] * (now < self.deadline)):  # so no core idles
                     tuners[other].start(tuners[other].proposer.propose({}), 1 + ahead * cores())
-                share = 0.9 * (self.deadline - now) * gaps[key] / sum(gaps.values())
+                share = 0.9 * (self.deadline - spare - now) * gaps[key] / sum(gaps.values())
                 tuner.search(now + share, insist=not place or now < self.deadline)
             except BurnishError:
                 raise
@@ -230,7 +234,7 @@ class Planner:
                 )
             del gaps[key]
         self._ask_inductor(tuners)
-        self._overlap(proposers)
+        self._settle_in_context(InContext(tuners, {key: own for key, (_, own) in proposers.items()}, self._race))
 
     def _ask_inductor(self, tuners: dict[str, Tuner]) -> None:
         """For the few regions that are still furthest above their floor. A short plan meets it whole, as a baseline."""
@@ -246,25 +250,24 @@ class Planner:
                 if after := tuners[key].challenge(rival, self.chosen.get(key)):
                     self.chosen[key], reports[key].after, reports[key].chosen = rival, after, rival.name
 
-    def _overlap(self, proposers: dict[str, tuple[Region, ScheduleProposer]]) -> None:
-        """Dependent launch spans regions, so only a race of whole plans can tell whether it pays."""
-        card, builders = self.workshop.card, self.workshop.builders
-        repeats = {key: self.reports[key].repeats for key in self.chosen}
-        launches = sum(count * self.chosen[key].launches for key, count in repeats.items())
-        seconds = sum(count * (self.reports[key].after or 0) for key, count in repeats.items())
-        if not (card and builders and card.has_tma) or launches < 2 or seconds > SHORT_KERNEL * launches:
+    def _settle_in_context(self, context: InContext) -> None:
+        seconds = {key: self.reports[key].repeats * (self.reports[key].after or 0) for key in self.chosen}
+        launches = sum(self.reports[key].repeats * candidate.launches for key, candidate in self.chosen.items())
+        if not self.workshop.card or launches < 2 or sum(seconds.values()) > SHORT_KERNEL * launches:
             return
-        self.progress("trying dependent launch")
-        changed = {
-            key: proposers[key][1].overlapping(candidate)
-            for key, candidate in self.chosen.items()
-            if candidate.launches
-        }
-        building = [builders.submit(candidate, proposers[key][0].graph) for key, candidate in changed.items()]
-        changed = {key: new for (key, new), built in zip(changed.items(), building) if not screened(built.result())}
+        self.progress("racing whole plans")
         with contextlib.suppress(WorkerFailure):
-            if self._is_beaten_by(self._plan(self.chosen | changed)):
-                self.chosen |= changed
+            chosen = context.overlapped(self.chosen) if self.workshop.card.has_tma else self.chosen
+            if len(self.layout.regions) >= LONG_PLAN:
+                chosen = context.refined(chosen, seconds, self.deadline)
+            if chosen is not self.chosen and self.verdict(self._plan(chosen)).accepted:
+                self.chosen = chosen
+                for key, candidate in chosen.items():
+                    self.reports[key].chosen = candidate.name
+
+    def _race(self, plans: Sequence[dict[str, Candidate]]) -> list[float]:
+        timings = self.judge.race(None, [*map(self._plan, plans)], 0.05 * len(plans))
+        return [timing.seconds for timing in timings]
 
     def _noting(self, report: RegionResult) -> Callable[[Trial], None]:
         def note(trial: Trial) -> None:

@@ -146,7 +146,7 @@ class Tuner:
             for seconds, _, candidate in sorted((t.seconds, n, c) for n, (t, c) in enumerate(zip(timings, leaders))):
                 if seconds >= bar.seconds:
                     return None
-                if self._passes(candidate):
+                if self.passes(candidate):
                     return candidate, seconds
             ranked = [candidate for candidate in ranked if candidate.digest in self.times]
         return None
@@ -157,10 +157,11 @@ class Tuner:
         with contextlib.suppress(WorkerFailure):
             if verdict.accepted:
                 old, new = self.judge.race(self.scope, [holder or as_pytorch(self.scope.region.graph), rival], 0.1)
-                return new.seconds if new.seconds < CLEARLY * old.seconds and self._passes(rival) else None
+                return new.seconds if new.seconds < CLEARLY * old.seconds and self.passes(rival) else None
         return None
 
-    def _passes(self, candidate: Candidate) -> bool:
+    def passes(self, candidate: Candidate) -> bool:
+        """The whole accuracy rule."""
         context = f"{self.context}, thorough"
         if self.whole:
             verdict = self.whole(candidate)

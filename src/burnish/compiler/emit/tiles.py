@@ -83,6 +83,7 @@ class Kernel:
     sizes: list[str] = field(default_factory=list)  # those that it is given at run time
     options: dict[str, int | bool] = field(default_factory=dict)
     writes: list[Tensor] = field(default_factory=list)
+    swept: list[Tensor] = field(default_factory=list)  # those that its loops read from end to end
     exchanges: int = 0  # how often its programs wait for each other
 
     @property

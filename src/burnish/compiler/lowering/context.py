@@ -99,9 +99,9 @@ class Lowering(TorchDispatchMode):
         self.stages.append(Stage(target, axes, element))
         return target
 
-    def pin(self, name: str, meta: Meta, value: Callable[[tuple[Index, ...]], Expr]) -> Tensor:
-        """A tensor that is stored whatever inlining would do. fp32 is rounded for the tensor cores."""
-        axes, tf32 = axes_for(meta.shape), meta.dtype == torch.float32
+    def pin(self, name: str, meta: Meta, value: Callable[[tuple[Index, ...]], Expr], rounds: bool = True) -> Tensor:
+        """A tensor that is stored whatever inlining would do. With `rounds`, fp32 is rounded for the tensor cores."""
+        axes, tf32 = axes_for(meta.shape), rounds and meta.dtype == torch.float32
         target = Tensor(self.names.fresh(name), meta, holds_tf32=tf32)
         element = value(indices_of(axes))
         self.stages.append(Stage(target, axes, op("to_tf32", element) if tf32 else element, pinned=True))

@@ -89,6 +89,8 @@ def _convolution(
     geometry = Geometry(x.shape[0], groups, x.shape[1] // groups, out.shape[1] // groups, spans, x.meta.dtype, ready)
     lowering.convolutions.append(geometry)
     packing = lowering.packing
+    if geometry.is_depthwise and not transposed and x.meta.strides[1] == 1 and groups > 1:  # threads run along channels
+        weight = lowering.pin("filters", weight.meta.in_order([*range(1, len(x.shape)), 0]), weight.__getitem__, False)
     layer = Layer(x, weight, geometry.packed(packing) if packing else geometry)
     depth, summand = _packed(lowering, layer, packing) if packing else _gathered(layer, out, lowering.tf32_convolutions)
 

@@ -121,10 +121,16 @@ def _lookup(indices: Tensor, at: Sequence[Index], extent: int) -> Index:
     return Lookup(broadcast(indices, at, indices.meta.dtype), extent, True).index
 
 
+def _is_positional(lowering: Lowering, tensor: Tensor) -> bool:
+    """Whether it follows from `arange` alone, so that its bounds may be known without a check."""
+    stage = next((stage for stage in lowering.stages if stage.target is tensor), None)
+    return stage is not None and all(_is_positional(lowering, load.tensor) for load in stage.loads)
+
+
 def _row_lookup(lowering: Lowering, out: Meta, indices: Tensor, at: Sequence[Index], extent: int) -> Index:
     """Indices that are frozen, or that each fetch much, are checked beforehand. A loop with checks in it is slow."""
     fetches, frozen = out.numel // indices.meta.numel, indices.name in lowering.graph.weights
-    if fetches < (2 if frozen else MIN_FETCHED):
+    if fetches < (2 if frozen else MIN_FETCHED) or _is_positional(lowering, indices):
         return _lookup(indices, at, extent)
     if (indices, extent) not in lowering.checked:
         meta = Meta.dense(indices.shape, torch.int32)

@@ -11,7 +11,7 @@ from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member, ProductGroup
-from burnish.compiler.ir.expr import FLOAT, Reduce, Tensor, cast, find
+from burnish.compiler.ir.expr import FLOAT, Load, Reduce, Tensor, cast, find
 from burnish.compiler.ir.index import Axis, Index, constant
 from burnish.compiler.ir.stages import Stage
 from burnish.compiler.monotone import extrema_first
@@ -66,6 +66,11 @@ def lower(
     return [main.emit(stored, deferred, failed), repair.emit_repair(stored, deferred, failed)], stages
 
 
+def _is_swept(load: Load, k: Axis) -> bool:
+    """Not a table that is gathered from, nor a vector."""
+    return k in load.axes and len(load.axes) > 1 and not load.children
+
+
 class Contraction:
     def __init__(
         self,
@@ -82,6 +87,8 @@ class Contraction:
         scheme = {"split": "fp32 product as three fp16 ones", "native": "product"}[schedule.scheme]
         self.kernel = Kernel(name, f"A {shape} {scheme}, with its epilogue.", 0)
         self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
+        loads = find(Load, *(half for operand in operands for half in operand.halves))
+        self.kernel.swept = [*dict.fromkeys(load.tensor for load in loads if _is_swept(load, product.k))]
         self.emitter = Emitter(self.kernel, 2)
         self.loop = MainLoop(self.emitter, product, self.tiling, operands, schedule, card, part)
         self.card, self.exact = card, False

@@ -34,9 +34,10 @@ class Demands:
 
     reduces: tuple[bool, bool]  # along each side, beyond short runs
     run: tuple[int, int]  # the length of the short runs on each side, or 1
+    stores_along: int | None  # the side along which the result is contiguous
 
     def swapped(self) -> "Demands":
-        return Demands(self.reduces[::-1], self.run[::-1])
+        return Demands(self.reduces[::-1], self.run[::-1], None if self.stores_along is None else 1 - self.stores_along)
 
 
 @functools.cache
@@ -51,7 +52,10 @@ def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card
     probe = epilogue(Tiling.plain(product, 256, 256))
     reduces, runs = zip(*(probe.demands(edge) for edge in probe.tiling.edges))
     extents = (*(typical(axis.extent) for axis in (product.batch, product.m, product.n)), largest(product.k.extent))
-    return _space(*extents, product.dtype.itemsize, plain_fp32, splittable, Demands(reduces, runs), card)
+    place = [*probe.members.values()][-1].place
+    units = {axis for atom, stride in place.offset.terms if stride == 1 for axis in atom.axes}
+    along = next((side for side, axis in enumerate((product.m, product.n)) if axis in units), None)
+    return _space(*extents, product.dtype.itemsize, plain_fp32, splittable, Demands(reduces, runs, along), card)
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ class Space:
         fetched = (s.m * (s.sweep == 1) + s.n) * depth * size
         in_flight = together * (s.stages - 1) * self._stage_bytes(s)
         tile = max(2 * s.m * s.n * depth / rate, fetched / min(_L2_RATE, in_flight / _LATENCY * 2))
-        epilogue = s.m * s.n / 12 + (100 if s.lanes else 300)
+        epilogue = s.m * s.n / (10 if demands.stores_along == 0 else 12) + (100 if s.lanes else 300)
         exposed = (_START * (0.3 if s.persistent else 1) + s.sweep * epilogue) / together**0.7
         active = min(programs, card.processors)
         memory = batch * (m + n) * k * size / min(_DRAM_RATE * card.processors, active * in_flight / _LATENCY / 1.5)
@@ -153,7 +157,7 @@ class Space:
     def _candidates(self) -> Iterator[ProductSchedule]:
         processors = self.card.processors
         schemes = ("native", "split") if self.plain_fp32 and self.splittable else ("native",)
-        swaps = (False, True) if self.m < 64 or self.demands.reduces[0] else (False,)
+        swaps = (False, True) if self.m < 64 or self.demands.reduces[0] or self.demands.stores_along == 0 else (False,)
         step = 128 // self.itemsize
         for scheme, swap, (m, n, warps), stages in itertools.product(schemes, swaps, _TILES, (4, 3, 5, 2)):
             for k in (64,) if scheme == "split" else (16, 32) if self.plain_fp32 else (step, 2 * step):

@@ -113,6 +113,8 @@ def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
         found = _across_memory(rows, extent, card)
     else:
         found = _along_memory(rows, extent, card, _can_exchange(group, longest))
+        if _is_matrix_times_vector(group, longest):
+            found[1:1] = _few_threads(rows, extent, card)
     if any(find(Scan, scan.value) for scan in find(Scan, *roots)):  # the first pass of a split scan carries nothing
         found = [replace(schedule, parts=1) for schedule in found]
     return list(dict.fromkeys(_normal(schedule, rows, extent) for schedule in found))
@@ -185,6 +187,20 @@ def _along_memory(rows: int, extent: int, card: Card, can_exchange: bool) -> lis
     if width > 16384 or (few and width > 8192):
         return swapping + (shared + looped if rows < 2 * card.processors else looped + shared) + whole[:2]
     return whole + looped[: 1 if 4 * extent > 3 * width else 3] + swapping[:2] + shared[:1]
+
+
+def _is_matrix_times_vector(group: RowsGroup, longest: Axis) -> bool:
+    stored = (member.place for member in group.members.values())
+    return any(load.axes == {longest} for load in _accesses(group)) and not any(longest in x.axes for x in stored)
+
+
+def _few_threads(rows: int, extent: int, card: Card) -> list[RowsSchedule]:
+    """A thread then uses its part of the vector for several rows, and has much of the matrix on its way at once."""
+    width, found = power_of_two(extent), []
+    for elements, per_thread in ((4096, 128), (16384, 128), (8192, 64), (32768, 128)) * (1024 <= width <= MAX_RESIDENT):
+        block = _fitted(max(elements // width, 1), rows, card, 1)
+        found.append(RowsSchedule(block, width, _warps(block * width, per_thread)))
+    return found
 
 
 def _all_pairs(rows: int, extent: int, card: Card) -> list[RowsSchedule]:

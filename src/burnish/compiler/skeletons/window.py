@@ -18,11 +18,27 @@ from burnish.compiler.emit import maths
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Binding, Emitter
 from burnish.compiler.emit.tiles import Kernel, Tile
-from burnish.compiler.ir.expr import Expr, Load, Op, Tensor, find, rewrite, rewriter, walk, without_guards
+from burnish.compiler.ir.expr import (
+    FLOAT,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    Tensor,
+    find,
+    in_bounds,
+    op,
+    rewrite,
+    rewriter,
+    walk,
+    without_guards,
+)
 from burnish.compiler.ir.index import Axis, Index, unflatten
 from burnish.compiler.ir.stages import Stage
+from burnish.compiler.skeletons.partials import finishing, partial_tensors
 from burnish.compiler.tiling import ALIGNMENT
 from burnish.compiler.windows import WindowGroup, shift_of
+from burnish.graph.graph import Names
 from burnish.problem.tensors import Meta
 
 WARP = 32
@@ -37,6 +53,7 @@ class WindowSchedule:
     stages: int = 1
     unroll: int = 1
     windows: int = 8  # the most that share a pass
+    channels: int = 1  # for each thread, where they are innermost in memory
 
 
 @dataclass(frozen=True)
@@ -191,52 +208,72 @@ def planned(group: WindowGroup, needed: Container[Tensor], schedule: WindowSched
     return found
 
 
-def lower(walk: Walk, schedule: WindowSchedule, name: str) -> Kernel:
-    names = ", ".join(stage.target.name for stage in walk.results)
-    kernel = Kernel(name, f"Computes {names}, keeping earlier rows in registers.", 0)
+def lower(
+    walk: Walk, sums: Sequence[Stage], schedule: WindowSchedule, name: str, names: Names
+) -> tuple[Kernel, list[Stage]]:
+    """Each thread also adds up its own terms of the `sums`, which the returned stages finish."""
+    results = ", ".join(stage.target.name for stage in walk.results)
+    kernel = Kernel(name, f"Computes {results}, keeping earlier rows in registers.", 0)
     e, margins = Emitter(kernel, 2), walk.margins
     block, keep = _bind_threads(e, walk, schedule)
+
+    def variable(start: int, dtype: torch.dtype, name: str) -> Tile:
+        form = f"tl.full(({{}}, {schedule.channels}), {start}, {maths.triton_type(dtype)})"
+        return e.define(form, e.sizes[0], name=name, dims=frozenset(range(1 + (schedule.channels > 1))), here=True)
+
     carried = [node for node in walk.order if node in walk.carried]
     # No two may start as one value: Triton 3.6 would then fail to pass values from one to the other.
-    variables = {
-        node: e.define(
-            f"tl.full(({{}}, 1), {start}, {maths.triton_type(node.dtype)})",
-            e.sizes[0],
-            name="kept",
-            dims=frozenset([0]),
-        )
-        for start, node in enumerate(carried)
-    }
+    variables = {node: variable(start, node.dtype, "kept") for start, node in enumerate(carried, bool(sums))}
+    totals = {stage: variable(0, FLOAT, "total") for stage in sums}
     first = e.define("{} * {}", block, schedule.rows, name="first_row") if walk.blocks > 1 else literal(0)
     end = e.define("tl.minimum({} + {}, {})", first, schedule.rows + margins.above, walk.row.extent, name="end_row")
     loop = f"tl.range({{}}, {{}}, num_stages={schedule.stages}, loop_unroll_factor={schedule.unroll})"
     with e.block(loop, first, end if walk.group.row is not None else 1, variable="row") as row:
         e.bind(walk.row, row)
-        for node, variable in variables.items():
-            e.remember(node, e.current(variable))
-        _load_together(
-            e,
-            [
-                n
-                for n in walk.order
-                if isinstance(n, Load) and n not in variables and n.tensor not in walk.planes.values()
-            ],
-            walk,
-        )
+        for node, kept in variables.items():
+            e.remember(node, e.current(kept))
+        loads = (node for node in walk.order if isinstance(node, Load) and node not in variables)
+        if schedule.channels == 1:
+            _load_together(e, [load for load in loads if load.tensor not in walk.planes.values()], walk)
         for node in walk.order:
             if node in walk.computed:
-                e.remember(node, _on_every_thread(e, e.tile(walk.computed[node])))
+                e.remember(node, _on_every_thread(e, e.tile(walk.computed[node]), schedule.channels))
             elif node in walk.borrowed and node not in variables:
                 own, along = walk.borrowed[node]
                 e.remember(node, e.define(f"from_thread({{}}, {along})", e.tile(own), name="beside"))
         warm = e.define("{} >= {} + {}", row, first, margins.above, name="warm") if margins.above else None
         for stage, values in walk.results.items():
             _store(e, walk, stage.target, values, [mask for mask in (keep, warm) if mask])
+        for stage, total in totals.items():
+            added = e.define("{} + {}", e.current(total), e.tile(_terms(walk, stage)), hint="total")
+            e.update([total], [e.define("tl.where({}, {}, {})", warm, added, e.current(total)) if warm else added])
         # Oldest first, so that each is read before it is overwritten.
-        latest = {node: e.tile(walk.carried[node]) for node in variables}
+        latest = {node: _on_every_thread(e, e.tile(walk.carried[node]), schedule.channels) for node in variables}
         for node in sorted(variables, key=lambda node: -walk.order[node].above):
             e.update([variables[node]], [latest[node]])
-    return kernel
+    return kernel, [_store_part(e, walk, stage, total, block, names) for stage, total in totals.items()]
+
+
+def _terms(walk: Walk, stage: Stage) -> Expr:
+    """What a sum takes from the thread's columns of one row."""
+    assert isinstance(stage.reduction, Reduce)
+    (load,), terms = stage.loads, []
+    for across, value in enumerate(walk.results[walk.group.targets[load.tensor]]):
+        term = rewrite(stage.reduction.state[0], {}, lambda _, value=value: value)  # type: ignore[misc]
+        terms.append(op("where", in_bounds(load.tensor[walk.at(0, across)]), term, 0.0))
+    return functools.reduce(Expr.__add__, terms)
+
+
+def _store_part(e: Emitter, walk: Walk, stage: Stage, total: Tile, block: Tile, names: Names) -> Stage:
+    assert isinstance(stage.reduction, Reduce)
+    rows = Axis("block", walk.blocks)
+    part = Axis("part", rows.extent * walk.strip.extent)
+    (tensor,) = partial_tensors(stage.target.name, stage.reduction, stage.target.shape, part.extent, names)
+    own = {index.atom: axis.index for index, axis in zip(stage.loads[0].indices, walk.axes)}
+    at = [*(own.get(axis, axis.index) for axis in stage.axes), rows.index * walk.strip.extent + walk.strip.index]
+    e.bind(rows, block)
+    e.store(tensor[at], e.hold(e.current(total), FLOAT, tensor[at].axes))
+    return finishing(stage, "sum", [tensor], part)
 
 
 def _bind_threads(e: Emitter, walk: Walk, schedule: WindowSchedule) -> tuple[Tile, Tile | None]:
@@ -246,14 +283,17 @@ def _bind_threads(e: Emitter, walk: Walk, schedule: WindowSchedule) -> tuple[Til
     axes = [
         walk.axes[dim] for dim in sorted(range(len(strides)), key=lambda dim: -strides[dim]) if dim != walk.group.row
     ]
-    thread = Axis("thread", math.prod(axis.extent for axis in axes))
+    inner = next((axis for axis in reversed(axes) if axis.extent > 1 < schedule.channels), None)
+    extents = [axis.extent // (schedule.channels if axis is inner else 1) for axis in axes]
+    thread = Axis("thread", math.prod(extents))
     threads = WARP * (1 if left + right else schedule.warps)
     programs = math.ceil((thread.extent - left - right) / (threads - left - right))
     e.kernel.programs, e.kernel.options["num_warps"] = programs * walk.blocks, threads // WARP
     program = e.define("tl.program_id(0)", hint="program")
     start = e.block_start(e.define("{} % {}", program, programs), threads - left - right, thread.extent)
     e.bind_block(thread, 0, e.constant("THREADS", threads), start, True)
-    for axis, index in zip(axes, unflatten(thread.index, [axis.extent for axis in axes])):
+    for axis, index in zip(axes, unflatten(thread.index, extents)):
+        index = index * schedule.channels + _columns(e, schedule.channels).index if axis is inner else index
         if index.terms:
             e.bindings[axis] = Binding(e.define("{}", e.index(index), name=axis.name), e.bindings[thread].mask)
     lane = e.define("tl.arange(0, {})[:, None]", e.sizes[0], name="lane", dims=frozenset([0]))
@@ -261,8 +301,9 @@ def _bind_threads(e: Emitter, walk: Walk, schedule: WindowSchedule) -> tuple[Til
     return e.define("{} // {}", program, programs), keep
 
 
-def _on_every_thread(e: Emitter, tile: Tile) -> Tile:
-    return tile if tile.dims else e.define("tl.broadcast_to({}, {}, 1)", tile, e.sizes[0], dims=frozenset([0]))
+def _on_every_thread(e: Emitter, tile: Tile, channels: int) -> Tile:
+    dims = frozenset(range(1 + (channels > 1)))
+    return tile if dims <= tile.dims else e.define("tl.broadcast_to({}, {}, {})", tile, e.sizes[0], channels, dims=dims)
 
 
 def _columns(e: Emitter, count: int) -> Axis:

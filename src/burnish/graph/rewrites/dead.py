@@ -2,10 +2,14 @@
 
 import math
 
-from burnish.graph.graph import Node, Ref
+import torch
+
+from burnish.graph.execute import call
+from burnish.graph.graph import Node, Ref, map_refs
 from burnish.graph.rewrites.editor import Editor
 from burnish.graph.rewrites.taps import AVERAGE_POOLS, MAX_POOLS, windows_of
 
+MAX_EVALUATED = 2**20
 _ANY = (-math.inf, math.inf)
 _REDUCTIONS = ("sum", "mean", "prod", "amax", "amin", "max", "min", "logsumexp")
 _CLAMPS = {"relu": (0, math.inf), "relu6": (0, 6)}
@@ -19,7 +23,8 @@ _SELECTIONS = (*MAX_POOLS, *"amax amin clone reshape permute transpose t slice s
 
 
 def drop_dead_work(editor: Editor, node: Node) -> Ref | None:
-    """A repeated call has the first one's result, and a call that cannot act has its input. NaN stays NaN."""
+    """A repeated call has the first one's result, and a call that cannot act has its input. NaN stays NaN. A sum
+    over positions that comes out the same everywhere is that number."""
     x, out = node.args[0] if node.args else None, editor.meta(node)
     if isinstance(x, Ref) and (editor.meta(x).dtype, editor.meta(x).numel) == (out.dtype, out.numel):
         if _is_idle(editor, node):
@@ -27,8 +32,28 @@ def drop_dead_work(editor: Editor, node: Node) -> Ref | None:
         if node.op in ("softmax", "log_softmax") and out.shape and out.shape[node.named["dim"]] == 1:
             zero = editor.add("sub.Tensor", x, x)  # or NaN, as the softmax of an infinity is
             return editor.add("add.Tensor", zero, 1) if node.op == "softmax" else zero
+    if node.op in (*_REDUCTIONS, "cumsum") and (known := _evaluated(editor, Ref(node.outputs[0]))) is not None:
+        values = known.unique().tolist()
+        if len(values) == 1 and not out.dtype.is_floating_point:
+            return editor.add("full.default", [*out.shape], values[0], dtype=out.dtype, device=torch.device(out.device))
     twin = editor.remember(node) if node.reads else None
     return twin if twin != Ref(node.outputs[0]) else None
+
+
+def _evaluated(editor: Editor, value: Ref, depth: int = 12) -> torch.Tensor | None:
+    """Integers that follow from no input and no weight, such as positions."""
+    node, meta = editor.producer(value), editor.metas.get(value.name)
+    if not (node and meta and depth) or node.unpacks or node.varies or meta.varies or "empty" in node.op:
+        return None
+    if meta.dtype.is_floating_point or meta.numel > MAX_EVALUATED:
+        return None
+    known = {}
+    for name in node.reads:
+        if (tensor := _evaluated(editor, Ref(name), depth - 1)) is None:
+            return None
+        known[name] = tensor
+    args, kwargs = map_refs((node.args, dict(node.kwargs)), lambda ref: known[ref.name])
+    return call(node, args, kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
 
 
 def _is_idle(editor: Editor, node: Node) -> bool:

@@ -30,8 +30,9 @@ class Editor:
         self.outputs = graph.outputs
         self.nodes: list[Node] = []
         self.places: dict[str, int] = {}  # of the call that makes each value
+        self.depths: dict[str, int] = {}  # the longest chain of calls behind each, when it was added
         self.readers = {name: {CALLER} for name in names_in(graph.outputs)}
-        self.frozen = set(graph.weights)
+        self.frozen = set(filter(graph.may_repack, graph.weights))
         for node in graph.nodes:
             self._append(node)
         self._link(range(len(self.nodes)))
@@ -167,6 +168,8 @@ class Editor:
     def _append(self, node: Node) -> None:
         self.places.update(dict.fromkeys(node.outputs, len(self.nodes)))
         self.nodes.append(node)
+        depth = 1 + max((self.depths.get(name, 0) for name in node.reads), default=0)
+        self.depths.update(dict.fromkeys(node.outputs, depth))
         if node.is_pure and node.reads and self.frozen.issuperset(node.reads) and not node.varies:
             self.frozen.update(node.outputs)
 

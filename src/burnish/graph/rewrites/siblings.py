@@ -24,6 +24,9 @@ def _side_by_side(editor: Editor, first: Layer) -> list[tuple[Layer, Ref]]:
         return layer.x, layer.is_transposed, kernel, layer.options, editor.is_frozen(layer.weight), layer.groups
 
     layers = _siblings(editor, first, first.x, lambda layer: form(layer) == form(first)) if first.groups == 1 else []
+    passes = sum(2 * editor.meta(layer.node).numel for layer in layers if _has_epilogue(editor, layer))
+    if first.rank and passes > (len(layers) - 1) * editor.meta(first.x).numel:
+        return []  # a slice's epilogue needs a pass of its own, which would cost more than reading the pixels again
     outputs, dim = int(first.is_transposed), -1 - first.rank
     weight = _joined(editor, [layer.weight for layer in layers], outputs, first.x)
     if weight is None:
@@ -33,6 +36,11 @@ def _side_by_side(editor: Editor, first: Layer) -> list[tuple[Layer, Ref]]:
         biases = [layer.bias or editor.add("new_zeros.default", weight, [size]) for layer, size in zip(layers, sizes)]
         bias = editor.add("cat.default", biases)
     return list(zip(layers, _parts(editor, replace(first, weight=weight, bias=bias).write(editor), dim, sizes)))
+
+
+def _has_epilogue(editor: Editor, layer: Layer) -> bool:
+    readers = (editor.nodes[place] for place in editor.readers[layer.node.outputs[0]] - {CALLER})
+    return any(len(node.reads) == 1 and node.is_pointwise for node in readers)
 
 
 def _stacked(editor: Editor, first: Layer) -> list[tuple[Layer, Ref]]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Node, Ref
 from burnish.graph.rewrites.editor import Editor
 from burnish.graph.rewrites.layers import (
@@ -66,12 +67,16 @@ def _input_step(editor: Editor, node: Node | None) -> Affine | None:
 
 
 def channels_last(editor: Editor, node: Node) -> Ref | None:
-    """A convolution gives the same values in any layout. Libraries follow the weight's, and prefer channels last."""
-    if node.op not in ("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"):
+    """A convolution gives the same values in any layout. Libraries prefer channels last, and use it if either
+    operand has it."""
+    if not node.op.startswith("conv") or node.op not in CONTRACTIONS:
         return None
     x, weight, *options = node.args
-    layout = torch.channels_last if node.op.endswith("2d") else torch.channels_last_3d
-    if not editor.is_frozen(weight) or len(editor.meta(x).shape) != len(editor.meta(weight).shape):
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(editor.shape(weight)))
+    if layout is None or len(editor.shape(x)) != len(editor.shape(weight)):
         return None
-    weight = editor.add("clone.default", weight, memory_format=layout)
+    if editor.is_frozen(weight):
+        weight = editor.add("clone.default", weight, memory_format=layout)
+    else:
+        x = editor.add("contiguous.default", x, memory_format=layout)
     return editor.again(node, x, weight, *options, **node.kwargs)
