@@ -83,7 +83,8 @@ def optimize(
             result.notes.append(f"No kernels were generated, because {survey.obstacle}.")
         else:
             if workshop.timed:
-                result.floor = work_of(survey.graph).floor(workshop.ceilings(judge))
+                result.work, result.ceilings = work_of(survey.graph), workshop.ceilings(judge)
+                result.floor = result.work.floor(result.ceilings)
             else:
                 _refuse_if_too_large(survey.graph, budget)
             planner = Planner(workshop, judge, survey, survey.graph, start + budget, progress)

@@ -2,15 +2,20 @@
 
 import base64
 import io
+import time
 from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel
 
+from burnish.device.ceilings import Ceilings
+from burnish.graph.floor import Work
 from burnish.judge.verdict import Timing, Verdict
 from burnish.problem.candidate import Candidate
 
 OURS = "Burnish"
+COMPILER, TUNER, USER = "compiler", "tuner", "user"
+"""Authors of candidates. Any other is the name of a model or an agent."""
 
 
 class Machine(BaseModel):
@@ -25,12 +30,25 @@ class Trial(BaseModel):
     name: str
     knobs: dict[str, Any]
     verdict: Verdict
+    digest: str | None = None  # of its source, which `Store.candidate` returns
+    parent: str | None = None  # the digest of the candidate that it was made from
+    author: str = COMPILER
+    idea: str = ""  # what its author meant to change
+    at: float | None = None  # when it was judged, in seconds since 1970
+
+    @classmethod
+    def of(cls, candidate: Candidate, verdict: Verdict, parent: str | None = None) -> "Trial":
+        """One of the compiler's, judged just now."""
+        own = {"name": candidate.name, "knobs": candidate.knobs, "digest": candidate.digest}
+        return cls.model_validate(own | {"verdict": verdict, "parent": parent, "at": time.time()})
 
 
 class RegionResult(BaseModel):
     label: str
     where: str  # the submodule or line that it first occurs in
     repeats: int
+    reference: str | None = None  # a problem file for it; only regions that a model or an agent worked on have one
+    work: Work | None = None
     floor: float | None = None
     before: float | None = None  # seconds as PyTorch calls
     after: float | None = None
@@ -48,6 +66,8 @@ class Result(BaseModel):
     constants: str | None = None  # see `pack_constants`
     timings: dict[str, Timing] = {}  # of the baselines and of `OURS`, in one race
     failures: dict[str, str] = {}  # baselines that could not be had
+    work: Work | None = None
+    ceilings: Ceilings | None = None
     floor: float | None = None
     generated_share: float | None = None  # of the winner's GPU time
     regions: list[RegionResult] = []

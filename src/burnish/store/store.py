@@ -79,6 +79,16 @@ class Store:
         with self._open() as database:
             database.execute("REPLACE INTO runs (key, files, result) VALUES (?, ?, ?)", (key, stamps, result))
 
+    def runs(self) -> Iterator[str]:
+        """Every saved result, the newest first."""
+        with self._open() as database:
+            keys = database.execute("SELECT key FROM runs ORDER BY rowid DESC").fetchall()
+        return (self._row("SELECT result FROM runs WHERE key = ?", key)[0] for (key,) in keys)
+
+    def candidate(self, digest: str) -> Candidate | None:
+        row = self._row("SELECT candidate FROM candidates WHERE digest = ?", digest)
+        return Candidate.model_validate_json(row[0]) if row else None
+
     def verdict(self, context: str, candidate: Candidate) -> Verdict | None:
         """`context` stands for the machine, the region and the kind of check."""
         row = self._row("SELECT verdict FROM verdicts WHERE context = ? AND candidate = ?", context, candidate.digest)
