@@ -19,6 +19,7 @@ from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Settings
 from burnish.problem.python_file import FileProblem
 from burnish.search import planning
+from burnish.search.in_context import InContext
 from burnish.search.result import RegionResult
 from burnish.search.tuner import Tuner
 from burnish.search.workshop import Workshop
@@ -62,7 +63,10 @@ class Scripted:
     def propose(self, times):
         return self.rounds[min(bool(times), len(self.rounds) - 1)]
 
-    def submit(self, candidate, graph, rank):
+    def parent(self, candidate):
+        return None
+
+    def submit(self, candidate, graph, rank=0):
         future = Future()
         future.set_result([Resources("kernel", 255, 4096 if "spills" in candidate.source else 0, 0, False)])
         return future
@@ -118,6 +122,16 @@ def test_with_no_budget_a_pruned_first_candidate_is_not_the_last(tune):
     assert tune(Scripted(["1 spills", "4"]), seconds=-1).winner()[0].source == "4"
 
 
+def test_a_close_rival_takes_a_region_where_the_whole_plan_gains(tune):
+    script = Scripted(["5", "5.1", "5.2 inaccurate", "9"])
+    script.made = {candidate.digest: candidate for candidate in script.rounds[0]}
+    in_place = {"5": 50, "5.1": 45, "5.2 inaccurate": 40, "9": 30}
+    context = InContext({"a": tune(script)}, {"a": script}, lambda plans: [in_place[p["a"].source] for p in plans])
+    chosen = {"a": script.rounds[0][0]}
+    assert context.refined(chosen, {"a": 1.0}, time.monotonic() + 60)["a"].source == "5.1"
+    assert context.refined(chosen, {"a": 1.0, "b": 99.0}, time.monotonic() + 60) is chosen
+
+
 def test_builders_take_the_lowest_rank_first(monkeypatch):
     monkeypatch.setattr(builders, "cores", lambda: 1)
     gate, order = threading.Event(), []
@@ -161,7 +175,7 @@ def test_a_region_goes_to_inductor_where_that_is_clearly_faster(tmp_path, monkey
         (region,) = planner.layout.regions
         key, scope = region.graph.digest, Scope(survey.graph, region)
         planner.reports[key] = RegionResult(label="", where="", repeats=1, before=1.0)
-        tuners = {key: Tuner(scope, None, judge, None, workshop.store, "", lambda trial: None)}
+        tuners = {key: Tuner(scope, Scripted(), judge, None, workshop.store, "", lambda trial: None)}
         for seconds, chosen in ((0.99, False), (0.5, True)):
             monkeypatch.setattr(judge, "race", lambda *_, seconds=seconds: [Timing(plain=1.0), Timing(plain=seconds)])
             planner._ask_inductor(tuners)

@@ -233,7 +233,9 @@ class Scheduler:
             walk = window.planned(group, needed, schedule)
             if walk.margins.left + walk.margins.right <= window.WARP // 2:
                 break
-        sums = [stage for stage in rest if group.is_summed_by(stage) and not walk.margins.left + walk.margins.right]
+        sums = [
+            stage for stage in rest if walk.group.is_summed_by(stage) and not walk.margins.left + walk.margins.right
+        ]
         kernel, finishing = window.lower(walk, sums, schedule, name, self.names)
         finished = dict(zip(sums, finishing))
         return [kernel], [finished.get(stage, stage) for stage in rest]

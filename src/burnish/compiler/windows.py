@@ -92,8 +92,10 @@ class WindowGroup:
         total, shape = stage.reduction, self.stages[0].target.shape
         if not isinstance(total, Reduce) or total.kind != "sum" or total.dtype != FLOAT or self.row is None:
             return False
-        load, *others = stage.loads or [None]
-        if others or not load or load.tensor not in self.targets or load.tensor.shape != shape or find(Position, total):
+        if len(stage.loads) != 1 or find(Position, total):
+            return False
+        (load,) = stage.loads
+        if load.tensor not in self.targets or load.tensor.shape != shape:
             return False
         dims = sorted([self.row, self.column])
         sizes = [shape[dim] for dim in dims]

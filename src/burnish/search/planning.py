@@ -199,7 +199,8 @@ class Planner:
         gaps = {}
         for key, tuner in tuners.items():
             report, graph = self.reports[key], tuner.scope.region.graph
-            report.floor = work_of(graph).floor(workshop.ceilings(self.judge))
+            report.work = work_of(graph)
+            report.floor = report.work.floor(workshop.ceilings(self.judge))
             try:
                 report.before = self.judge.race(tuner.scope, [source.as_pytorch(graph)], 0.005)[0].seconds
                 gaps[key] = report.repeats * max(report.before - report.floor, 0.05 * report.before)

@@ -74,6 +74,10 @@ class ScheduleProposer:
     def first(self) -> list[Candidate]:
         return [root.candidate for root in self.roots]
 
+    def parent(self, candidate: Candidate) -> str | None:
+        found = self.variations.get(candidate.digest)
+        return found[0].candidate.digest if found else None
+
     def propose(self, times: Mapping[str, float]) -> Iterator[Candidate]:
         best = min(times.values(), default=0.0)
         for root in self.roots:

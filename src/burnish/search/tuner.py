@@ -35,6 +35,9 @@ class Proposer(Protocol):
     def propose(self, times: Mapping[str, float]) -> Iterable[Candidate]:
         """More to try, likeliest first, given the seconds of those that passed so far, by digest."""
 
+    def parent(self, candidate: Candidate) -> str | None:
+        """The digest of the candidate that it was made from."""
+
 
 def screened(built: Built) -> Verdict | None:
     """Why a compiled candidate is not worth running, if it is not."""
@@ -84,7 +87,7 @@ class Tuner:
 
     def _record(self, candidate: Candidate, verdict: Verdict) -> None:
         self.tried[candidate.digest] = candidate, verdict
-        self.on_trial(Trial(name=candidate.name, knobs=candidate.knobs, verdict=verdict))
+        self.on_trial(Trial.of(candidate, verdict, self.proposer.parent(candidate)))
 
     def _save(self, context: str, candidate: Candidate, verdict: Verdict) -> None:
         if "out of memory" not in verdict.reason:  # that depends on who else is using the card

@@ -270,14 +270,14 @@ def let_next_kernel_start() -> None:
 def prefetch_share(ptr: tl.tensor, BYTES: tl.constexpr, SHARE: tl.constexpr) -> None:
     """One thread sends for this program's share of a tensor, which then arrives in the L2 cache."""
     first = tl.program_id(0).to(tl.int64) * SHARE
-    if not INTERPRETED:  # noqa: SIM102
-        if first < BYTES:
-            address, size = ptr.to(tl.int64) + first, tl.minimum(BYTES - first, SHARE).to(tl.int32)
-            code: tl.constexpr = (
-                "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; "
-                "@p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-            )
-            tl.inline_asm_elementwise(code, "=&r,l,r", [address, size], tl.int32, False, 1)
+    if INTERPRETED:
+        pass
+    elif first < BYTES:
+        address, size = ptr.to(tl.int64) + first, tl.minimum(BYTES - first, SHARE).to(tl.int32)
+        code: tl.constexpr = (
+            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+        )
+        tl.inline_asm_elementwise(code, "=&r,l,r", [address, size], tl.int32, False, 1)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Computing only the part of a product that is kept."""
 
-from burnish.graph.graph import Node, Ref, map_refs
+from burnish.graph.graph import Node, Ref
 from burnish.graph.rewrites.editor import Editor
 
 _PRODUCTS = ("linear", "matmul", "mm")
@@ -24,8 +24,8 @@ def slice_before_product(editor: Editor, node: Node) -> Ref | None:
     parts: dict[str, Ref] = {}
     for step, cuts in reversed(steps):
         given = {name: parts.get(name) or editor.add("slice.Tensor", Ref(name), cuts[name], *bounds) for name in cuts}
-        args, kwargs = map_refs((step.args, dict(step.kwargs)), lambda ref, given=given: given.get(ref.name, ref))
-        parts[step.outputs[0]] = editor.again(step, *args, **kwargs)
+        moved = step.renamed({name: part.name for name, part in given.items()})
+        parts[step.outputs[0]] = editor.again(step, *moved.args, **moved.kwargs)
     return editor.reshaped(parts[whole.name], editor.shape(node))
 
 
