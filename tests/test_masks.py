@@ -7,7 +7,9 @@ import torch
 from subjects import DEVICE, Subject
 from torch import randn
 
+from burnish.compiler.form import Form
 from burnish.compiler.skeletons.main_loop import ProductSchedule
+from burnish.compiler.skeletons.stream import StreamSchedule
 from burnish.judge.draws import TRIALS
 
 pytestmark = pytest.mark.triton
@@ -46,6 +48,21 @@ def test_skipped_tiles_are_never_read():
     assert result.isnan().any(1).tolist() == [False] * 64 + [True] * 32 and result.device == torch.device(DEVICE)
 
 
-def test_a_mask_from_data_skips_nothing():
+def test_a_mask_that_differs_from_row_to_row_and_comes_from_data_skips_nothing():
     subject = Subject(lambda a, b, keep: (a * keep) @ b, randn(64, 64), randn(64, 64), randn(64, 64) > 0)
     assert "first_k" not in subject.assert_right().modules["region_0"]
+
+
+@pytest.mark.parametrize("length", [64, 77])
+def test_attention_never_reads_the_padding_on_either_side(length):
+    def attend(q, v, keep):
+        return torch.nn.functional.scaled_dot_product_attention(q, q, v, keep[:, None, None])
+
+    place = torch.arange(length)
+    keep = torch.stack([place < 20, place >= 40, place < 0, place % 9 == 3])
+    subject = Subject(attend, randn(4, 2, length, 16).half(), randn(4, 2, length, 16).half(), keep)
+    candidate = subject.tuned(lambda key, menu: StreamSchedule(32, 16, 4, 2, whole=16), Form(streams=True))
+    subject.assert_right(candidate, [*TRIALS[:2], TRIALS[-1]])
+    q, v, _ = subject.inputs
+    v[0, :, 32:], v[1, :, :32] = torch.nan, torch.nan
+    assert subject.run(candidate, q, v, keep)[0].isfinite().all()

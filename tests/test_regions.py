@@ -117,3 +117,12 @@ def test_a_lean_plan_keeps_no_copy_of_a_large_weight(tokens, lean):
 def test_a_view_keeps_its_base_alive():
     graph = Subject(lambda x: (x.sin()[0] + x.cos().exp()).sum(), randn(10, 100)).graph
     assert activation_bytes(graph) == 3 * 4000
+
+
+def test_a_table_of_frequencies_is_worked_out_once_by_pytorch():
+    def model(project, x, place):
+        return project(x) * (place * 500000 ** (-torch.arange(0, 64, 2, device=x.device) / 64)).cos()
+
+    subject = Subject(With(model, nn.Linear(8, 32)), randn(1, 8), torch.tensor([1500]))
+    assert [node.op for node in subject.layout.prepared] == ["arange", "neg", "div", "pow"]
+    subject.assert_right(subject.first())

@@ -163,7 +163,8 @@ class Scheduler:
                 return packer.tiled(oriented, value, tiling, dim)
             reread = any(strip.tiles > 1 for strip in tiling.sides[1 - dim])
             free = all(load.tensor in frozen for load in find(Load, value))
-            return packer.plain(oriented, value, side, schedule.pack and dim != tiling.patch_side and (reread or free))
+            packs = (schedule.pack and (reread or free)) or (product.tf32 and (free or (dim == 1 and reread)))
+            return packer.plain(oriented, value, side, packs and dim != tiling.patch_side)
 
         operands = [operand(0, oriented.left, oriented.m), operand(1, oriented.right, oriented.n)]
         kept.update(tensor for operand in operands for tensor in operand.tensors)

@@ -86,10 +86,15 @@ def _constant_nodes(graph: Graph) -> list[Node]:
     Only what is kept counts, so a weight may pass through fp32 on its way back to its own dtype.
     """
     metas, visible = graph.metas, _aliases_of_outputs(graph)
-    sources = {name: {name} for name in graph.weights if name in metas}
-    kept, constant = set(sources), []
+    constant = _frequencies(graph)
+    sources = {name: {name} for name in (*graph.weights, *(node.outputs[0] for node in constant)) if name in metas}
+    kept = set(sources)
     for node in graph.nodes:
-        if not (node.is_pure and node.reads and all(name in sources for name in node.reads)) or node.varies:
+        if (
+            sources.keys() & node.outputs
+            or not (node.is_pure and node.reads and all(name in sources for name in node.reads))
+            or node.varies
+        ):
             continue
         if visible.intersection(node.outputs) or not all(name in metas for name in node.outputs):
             continue
@@ -114,6 +119,22 @@ def _constant_nodes(graph: Graph) -> list[Node]:
         if kept.intersection(node.outputs):
             kept.update(node.reads)
     return [node for node in constant if kept.intersection(node.outputs)]
+
+
+def _frequencies(graph: Graph) -> list[Node]:
+    """Small tables of powers, with the calls from `arange` on that serve only them. A position multiplies a table's
+    last bit many times over, so it had better be PyTorch's own."""
+    chains: dict[str, list[Node]] = {}
+    found: dict[int, Node] = {}
+    readers, visible = graph.readers(), _aliases_of_outputs(graph)
+    for node in graph.nodes if graph.weights else ():
+        meta = graph.metas.get(node.outputs[0]) if node.is_pure and not node.varies else None
+        private = all(name in chains and len(readers[name]) == 1 for name in node.reads)
+        if meta and private and meta.nbytes <= SMALL_BYTES and (node.op == "arange" or node.is_pointwise):
+            chain = chains[node.outputs[0]] = [*(link for name in node.reads for link in chains[name]), node]
+            if node.op in ("pow", "exp") and node.outputs[0] not in visible and graph.devices == {meta.device}:
+                found.update((id(link), link) for link in chain)
+    return list(found.values())
 
 
 def _aliases_of_outputs(graph: Graph) -> set[str]:

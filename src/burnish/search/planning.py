@@ -35,6 +35,8 @@ FP32_ERROR = 2e-6
 """A convolution that is further off than this, relative to its result, has used TF32."""
 SHORT_KERNEL = 100e-6
 """Seconds. Between longer kernels the gaps do not count."""
+ALWAYS_PAY = [rule.__name__ for rule in (rewrites.drop_dead_work, rewrites.sort_scatter, rewrites.merge_siblings)]
+"""With generated kernels, whatever PyTorch's calls make of them."""
 LONG_PLAN, MAX_FOR_INDUCTOR = 8, 3
 """Regions."""
 
@@ -152,8 +154,7 @@ class Planner:
         return self.verdict(source.as_pytorch(graph, rewrites=used))
 
     def _pays(self, name: str, changed: Graph) -> bool:
-        """Fused kernels gain by smaller contractions, merged ones and sorted scatters, whatever PyTorch's calls make
-        of them. Other gains are raced."""
+        """Fused kernels gain by smaller contractions, and by a few other rewrites. Other gains are raced."""
         if time.monotonic() > self.deadline:
             self.exhausted = True
             return False
@@ -163,7 +164,7 @@ class Planner:
         if workshop.generates:
             if layout and sum(node.op.startswith("conv") for node in changed.nodes) == 1:
                 return False  # it converts its own input, and no other is there to gain
-            if name in (rewrites.sort_scatter.__name__, rewrites.merge_siblings.__name__):
+            if name in ALWAYS_PAY:
                 return True
             ceilings = workshop.ceilings(self.judge)
             before, after = (

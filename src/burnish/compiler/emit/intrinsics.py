@@ -132,6 +132,15 @@ def to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nudged(x: tl.tensor) -> tl.tensor:
+    """Half a last place of TF32 further from zero, so that the tensor cores, which truncate, round it to nearest."""
+    if INTERPRETED:
+        return to_tf32(x)
+    else:
+        return tl.fma((x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True), 2.0**-11, x)
+
+
+@triton.jit
 def float16_scale(largest: tl.tensor) -> tl.tensor:
     """The power of two that brings `largest` into [2^14, 2^15). It is bounded, so that undoing two cannot overflow."""
     exponent = tl.minimum(tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 127 - 48), 127 + 50)

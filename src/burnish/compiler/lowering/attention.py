@@ -24,7 +24,9 @@ def _attention(
         raise Unsupported("attention with dropout, or with very wide heads")
     if enable_gqa:
         key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    exact = query.dtype == torch.bfloat16 and math.frexp(scale)[0] == 0.5  # and then cheaper on the queries
+    scores = (query * scale) @ key.mT if exact else query @ key.mT * scale
     if is_causal:
         rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
         scores = scores.masked_fill(rows[:, None] < columns, -math.inf)

@@ -112,7 +112,7 @@ def packings(geometry: Geometry, tf32: bool) -> list[Packing | None]:
         depth = geometry.channels * math.prod(span.taps for span in spans)
         return [*(_likeliest(geometry, "exact") if depth <= MAX_EXACT_DEPTH else ()), None]
     pointwise = all(span.kernel == span.stride == 1 for span in spans)
-    return [None, *found[:2]] if small or pointwise or (geometry.ready and not fp32) else [*found]
+    return [None, *found[:2]] if small or pointwise or geometry.ready else [*found]
 
 
 def walking_packings(geometry: Geometry, tf32: bool) -> list[Packing | None]:
@@ -123,7 +123,7 @@ def walking_packings(geometry: Geometry, tf32: bool) -> list[Packing | None]:
         return []
     found = _likeliest(geometry, precision, walks=True)
     plain = [packing for packing in found if max(packing.blocks) == 1]  # only these can take a pool with them
-    return list(dict.fromkeys([*[None] * (geometry.ready and None in usual), *found[:1], *plain]))
+    return list(dict.fromkeys([*[None] * (geometry.ready and geometry.dtype.itemsize == 2), *found[:1], *plain]))
 
 
 def _likeliest(geometry: Geometry, precision: Precision, walks: bool = False) -> list[Packing]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from burnish.compiler.fusion import ProductGroup
-from burnish.compiler.ir.expr import FLOAT
+from burnish.compiler.ir.expr import FLOAT, Load, find
 from burnish.compiler.product import Product
 from burnish.compiler.skeletons.main_loop import ProductSchedule
 from burnish.compiler.skeletons.operands import can_pack
@@ -35,9 +35,11 @@ class Demands:
     reduces: tuple[bool, bool]  # along each side, beyond short runs
     run: tuple[int, int]  # the length of the short runs on each side, or 1
     stores_along: int | None  # the side along which the result is contiguous
+    epilogue_bytes: int  # of shared memory, for each element that a persistent program stores
 
     def swapped(self) -> "Demands":
-        return Demands(self.reduces[::-1], self.run[::-1], None if self.stores_along is None else 1 - self.stores_along)
+        along = None if self.stores_along is None else 1 - self.stores_along
+        return replace(self, reduces=self.reduces[::-1], run=self.run[::-1], stores_along=along)
 
 
 @functools.cache
@@ -52,10 +54,13 @@ def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card
     probe = epilogue(Tiling.plain(product, 256, 256))
     reduces, runs = zip(*(probe.demands(edge) for edge in probe.tiling.edges))
     extents = (*(typical(axis.extent) for axis in (product.batch, product.m, product.n)), largest(product.k.extent))
-    place = [*probe.members.values()][-1].place
+    *_, last = probe.members.values()
+    place = last.place
     units = {axis for atom, stride in place.offset.terms if stride == 1 for axis in atom.axes}
     along = next((side for side, axis in enumerate((product.m, product.n)) if axis in units), None)
-    return _space(*extents, product.dtype.itemsize, plain_fp32, splittable, Demands(reduces, runs, along), card)
+    residual = any({product.m, product.n} <= load.axes for load in find(Load, last.value) if load is not probe.total)
+    demands = Demands(reduces, runs, along, place.tensor.meta.dtype.itemsize + residual)
+    return _space(*extents, product.dtype.itemsize, plain_fp32, splittable, demands, card)
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,8 @@ class Space:
     def _shared_bytes(self, s: ProductSchedule) -> int:
         kept = s.m * power_of_two(self.k) * self.itemsize * (s.sweep > 1 and not s.registers)
         buffers = s.stages if self.card.has_tma else s.stages - 1
-        return buffers * self._stage_bytes(s) + kept + s.m * s.n * 2 * bool(s.persistent and s.tma_store)
+        staged = s.m * s.n * max(2, self.demands.epilogue_bytes) * bool(s.persistent and s.tma_store)
+        return buffers * self._stage_bytes(s) + kept + staged
 
     def _registers(self, s: ProductSchedule) -> int:
         tiles = (3 - (s.sweep > 1) if s.scheme == "split" else 2 if self.plain_fp32 else 1) + 2 * s.lanes
@@ -118,6 +124,10 @@ class Space:
             and (not s.persistent or (s.scheme == "native" and not sweeps and self._programs(s) > self.card.processors))
             and (self.card.has_tma or not s.tma_store)
         )
+
+    def _rounds_on_the_way(self, s: ProductSchedule) -> bool:
+        """A left factor of TF32 is rounded in registers, unless so many tiles read it that a pass of its own pays."""
+        return self.itemsize == 4 and not self.plain_fp32 and s.m >= 64 and self._extents(s)[1] <= 16 * s.n
 
     def _programs(self, s: ProductSchedule) -> int:
         m, n, _ = self._extents(s)
@@ -150,6 +160,8 @@ class Space:
             total += _LAUNCH + result
         for reduces, extent, reach in zip(demands.reduces, (m, n), (s.m, s.n * s.sweep)):
             total += (_LAUNCH + 4 * result / reach) * (reduces and extent > reach)
+        if self.itemsize == 4 and not self.plain_fp32 and demands.stores_along == 0:  # the tokens are then on the right
+            total += _LAUNCH + 2 * batch * n * k * size / (_DRAM_RATE * card.processors)
         return total + (s.scheme == "split") * (
             _LAUNCH + 2 * batch * min(m, n) * k * size / (_DRAM_RATE * card.processors)
         )
@@ -163,6 +175,7 @@ class Space:
             for k in (64,) if scheme == "split" else (16, 32) if self.plain_fp32 else (step, 2 * step):
                 base = ProductSchedule(m, n, min(k, max(power_of_two(self.k), 16)), warps, stages, scheme, swap=swap)  # type: ignore[arg-type]
                 programs, columns = self._programs(base), math.ceil(self._extents(base)[1] / n)
+                base = replace(base, pack=not self._rounds_on_the_way(base))
                 yield base
                 yield replace(base, persistent=1, tma_store=self.card.has_tma)
                 yield from (replace(base, splits=waves * processors // programs) for waves in (1, 2))

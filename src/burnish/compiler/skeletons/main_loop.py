@@ -15,7 +15,7 @@ from burnish.compiler.emit import maths
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.emitter import Emitter
 from burnish.compiler.emit.tiles import Tile
-from burnish.compiler.ir.expr import FLOAT, Const, Expr, Load, Reduce, cast, op, plain_load, rewrite
+from burnish.compiler.ir.expr import FLOAT, Const, Expr, Load, Op, Reduce, cast, op, plain_load, rewrite
 from burnish.compiler.ir.index import Axis, Index, constant
 from burnish.compiler.product import LOW_SCALE, Product
 from burnish.compiler.skeletons.blocks import blocks_of
@@ -129,15 +129,17 @@ class MainLoop:
         box = {strip.axis: strip.block for strip in self.tiling.sides[side] if strip.block > 1}
         if (lane := self.tiling.lanes.get(side)) in value.axes:
             box = {lane: lane.extent}
-        boxed = rewrite(value, self.tiling.mapping)
+        rounds = side == 0 and isinstance(value, Op) and value.name == "to_tf32"  # on its way through the registers
+        boxed = rewrite(value.children[0] if rounds else value, self.tiling.mapping)
         if found := blocks_of(boxed, box | {k: self.schedule.k}, self.dot_dtype) if self.copies_blocks else None:
-            self.left_in_registers |= side == 0 and len(box) > 1
+            self.left_in_registers |= side == 0 and (len(box) > 1 or rounds)
             descriptor, form, tiles = found.address(e, self.starts | {k: start}, taps)
             form, k_last = f"{{}}.load({form})", found.sides[-1].axis is k
             if len(found.sides) > 2:
                 form += ".reshape({}, {})"
                 tiles += [self.sizes[side], size] if k_last else [size, self.sizes[side]]
             form += ".T" * (k_last == (side == 1))
+            form = f"nudged({form})" if rounds else form
             return e.define(form, descriptor, *tiles, name=found.load.tensor.name, dims=frozenset([0, 1]))
         own = Axis("k", k.extent)
         e.bind_block(own, 1 - side, size, start, overhangs or k.extent % self.schedule.k != 0)

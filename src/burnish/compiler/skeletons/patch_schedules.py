@@ -35,7 +35,8 @@ def _space(*facts: Any) -> "Space":
 def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card: Card) -> "Space | None":
     """None for a product that plain tiles suit. `epilogue` fuses what it can under a tiling."""
     windows = windows_of(product)
-    on_tensor_cores = product.dtype != FLOAT or is_tf32(product.right)
+    rounds = bool(windows and windows.boxed and card.has_tma) and product.tf32 and not is_tf32(product.right)
+    on_tensor_cores = product.dtype != FLOAT or is_tf32(product.right) or rounds
     if windows is None or not (on_tensor_cores or product.phases > 1 or product.estimate):
         return None
     probe = epilogue(Tiling.windowed(product, windows, 1, 256, [256] * len(windows.cells), windows.phase_box(False)))
@@ -45,7 +46,7 @@ def space_for(product: Product, epilogue: Callable[[Tiling], ProductGroup], card
     facts = (typical(product.batch.extent), product.dtype.itemsize, windows, copies, product.estimate is not None)
     whole = {edge.axis for edge in probe.tiling.edges[1:]} | {cut[1] for cut in probe.cuts.values()}
     work = sum(bool(node.axes & whole) for node in find(Op, *(member.value for member in probe.members.values())))
-    return _space(*facts, reduces, runs, work, card)
+    return _space(*facts, rounds, reduces, runs, work, card)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Space:
     windows: Windows
     copies: bool  # whether TMA can copy a patch
     can_fail: bool
+    rounds: bool  # whether the pixels must go on the left, whose registers round them to TF32
     reduces: tuple[bool, ...]  # along the channels, and then along each axis of the pixels
     runs: tuple[int, ...]  # likewise: the length of the epilogue's short runs, or 1
     work: int  # operations in the epilogue
@@ -119,6 +121,7 @@ class Space:
         fewest = 8 if phases > 1 and (any(self.reduces) or max(self.runs) > 1) else 1
         return (
             fewest <= channels
+            and (s.swap or not self.rounds)
             and (channels <= max(power_of_two(windows.channels), fewest) or weights == 16)
             and pixels <= max(math.prod(map(power_of_two, windows.cells)), 16)
             and s.k <= max(power_of_two(windows.run), 16)

@@ -11,7 +11,7 @@ from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member
 from burnish.compiler.inlining import unrolled
-from burnish.compiler.ir.expr import Expr, Load, Reduce, Tensor, find, op, rewrite
+from burnish.compiler.ir.expr import FLOAT, Const, Expr, Load, Op, Position, Reduce, Tensor, find, op, rewrite
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.ir.reductions import softmax_shift
 from burnish.compiler.ir.stages import Stage, indices_of
@@ -22,13 +22,16 @@ from burnish.compiler.skeletons import repairs
 from burnish.compiler.skeletons.dots import DotEmitter, Operands, dot_dtype
 from burnish.compiler.skeletons.operands import Packer
 from burnish.compiler.skeletons.partials import Running
-from burnish.compiler.skeletons.skipping import live_steps
+from burnish.compiler.skeletons.skipping import live_steps, within_step
 from burnish.compiler.streams import StreamGroup, factors_of
 from burnish.compiler.tiling import Strip
 from burnish.device.cards import Card
 from burnish.graph.graph import Names
 from burnish.problem.candidate import REPAIR
 from burnish.problem.tensors import Meta
+
+CACHED = 2**25
+"""Bytes that stay in the L2 cache in whatever order the tiles run."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class StreamSchedule:
     persistent: int = 0  # how many programs on each multiprocessor loop over all the rows, keeping narrow weights
     tma: bool = True
     pieces: bool = False  # whether whole axes that would be much padded are held as two blocks each
+    edges: bool = True  # whether a mask of positions is applied only in the steps that its edge crosses
 
 
 class Passes:
@@ -104,6 +108,12 @@ class Passes:
             {load.tensor for load in self.group.loads if self.group.row in load.axes and load.axes & {*self.axes}}
         )
 
+    @functools.cached_property
+    def is_uneven(self) -> bool:
+        """Whether some rows skip more steps than others. Under a causal mask, the last rows take longest."""
+        tests = (support.counts_only_where(reduce) for loop in self.loops for reduce in loop)
+        return any(self.group.row in node.axes for test in tests for node in find(Position, test))
+
     @property
     def shareable(self) -> Axis | None:
         """The streamed axis, if programs can each take a part of it and be merged."""
@@ -153,6 +163,8 @@ class _Stream:
         self.part = part or Axis("part", math.ceil(shared.extent / self.share) if shared else 1)
         self.tiles = (self.rows.tile, self.part, *self.group.fixed[::-1])
         self.count = math.prod(axis.extent for axis in self.tiles)
+        if passes.is_uneven and sum(tensor.meta.nbytes for tensor in {x.tensor for x in self.group.loads}) <= CACHED:
+            self.tiles = (*self.tiles[1:], self.rows.tile)
         results = ", ".join(dict.fromkeys(member.stage.target.name for member in passes.stored))
         summary = f"Computes {results} through {len(passes.dots)} dots, storing nothing between them."
         self.kernel = Kernel(name, summary, min(self.count, card.processors * schedule.persistent or self.count))
@@ -166,7 +178,8 @@ class _Stream:
         for axis in self.passes.axes:
             if axis not in self.passes.streamed:
                 e.bind_whole(axis)
-        e.bind_digits(tile, self.tiles)
+        longest_first = e.define("{} - {}", self.count - 1, tile, name="from_end") if self.passes.is_uneven else tile
+        e.bind_digits(longest_first, self.tiles)
         size = e.constant("BLOCK_M", self.rows.block)
         e.bind_block(row, 0, size, e.index(self.rows.first), row.extent % self.rows.block != 0)
         e.begin_tile()
@@ -180,7 +193,7 @@ class _Stream:
             self._store()
 
     @contextlib.contextmanager
-    def _along(self, axis: Axis, test: Expr) -> Iterator[None]:
+    def _along(self, axis: Axis, test: Expr) -> Iterator[Tile]:
         """A loop over this program's share of the axis, without the steps where the test cannot hold."""
         e, step = self.emitter, self.schedule.step
         first, end = literal(0), literal(axis.extent)
@@ -192,13 +205,35 @@ class _Stream:
             end = e.define("tl.minimum({}, {} + {})", end, own, self.share, name="end")
         with e.block("range({}, {}, {})", first, end, e.constant("BLOCK_N", step), variable="start") as start:
             e.bind_step(axis, step, start)
-            yield
+            yield start
+
+    def _mask_at_edges(self, loop: Sequence[Reduce], start: Tile) -> None:
+        """Work out each choice between scores and a constant, with a branch around the steps that keep them all."""
+        e, (axis,), size = self.emitter, loop[0].over, self.schedule.step
+        step, own = Axis("step", math.ceil(axis.extent / size)), Axis(axis.name, axis.extent)
+        e.bind(step, e.define("{} // {}", start, size, hint="step"))
+        for choice in find(Op, *(reduce.state[0] for reduce in loop if reduce.kind == "max")):
+            if choice.name != "where" or choice.args[0].axes != {axis, self.group.row} or choice.dtype != FLOAT:
+                continue
+            test, scores, fill = choice.args
+            test, scores, fill = (op("not", test), fill, scores) if isinstance(scores, Const) else (test, scores, fill)
+            crossed = within_step(op("not", test), axis, step, size, [self.rows], self.group.fixed)
+            if isinstance(fill, Const) and test.axes <= scores.axes and not isinstance(crossed, Const):
+                variable = e.define("{}", e.tile(scores), name="scores", here=True)
+                with e.block("{}", e.tile(crossed)):
+                    e.bind_block(own, 1, e.constant("BLOCK_N", size), e.current(start), axis.extent % size != 0)
+                    kept = e.tile(rewrite(test, {axis: own.index}))
+                    e.update([variable], [e.define("tl.where({}, {}, {})", kept, e.current(variable), e.value(fill))])
+                e.remember(choice, e.current(variable))
 
     def _reduce(self, loop: Sequence[Reduce]) -> None:
         e = self.emitter
         running = {reduce: Running(e, reduce) for reduce in loop}
         peaks = dict.fromkeys(peak for reduce in loop if (peak := peak_of(reduce)) in running)
-        with self._along(loop[0].over[0], functools.reduce(Expr.__or__, map(support.counts_only_where, loop))):
+        test = functools.reduce(Expr.__or__, map(support.counts_only_where, loop))
+        with self._along(loop[0].over[0], test) as start:
+            if self.schedule.edges and self.passes.is_uneven:
+                self._mask_at_edges(loop, start)
             shrink: dict[Reduce | None, Expr] = {}
             latest = {}
             for peak in peaks:

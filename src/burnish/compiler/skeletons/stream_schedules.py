@@ -94,6 +94,7 @@ def neighbours(s: StreamSchedule) -> list[StreamSchedule]:
         replace(s, stages=s.stages - 1),
         replace(s, tma=not s.tma),
         replace(s, pieces=False),
+        replace(s, edges=not s.edges),
         replace(s, persistent=s.persistent + 1) if s.parts == 1 else replace(s, parts=s.parts * 2),
         replace(s, persistent=0, parts=max(s.parts // 2, 2) if s.parts > 1 else 1),
     ]

@@ -18,7 +18,7 @@ from burnish.graph.rewrites.slices import slice_before_product
 from burnish.graph.rewrites.sums import sum_before_product
 from burnish.graph.rewrites.weights import channels_last, fold_batch_norm, fold_input_scales, fold_scales
 
-__all__ = ["REWRITES", "apply", "channels_last", "sort_scatter", "split_norm"]
+__all__ = ["REWRITES", "apply", "channels_last", "drop_dead_work", "merge_siblings", "sort_scatter", "split_norm"]
 
 REWRITES: dict[str, Rewrite] = {
     rule.__name__: rule
