@@ -160,7 +160,7 @@ def _outside(module: nn.Module) -> dict[str, Any]:
                 if used in (scope := function.__globals__ if is_global else vars(owner)):
                     visit(used, scope[used], function.__globals__)
 
-    if isinstance(module, Function) or not owner.forward.__module__.startswith("torch."):
+    if isinstance(module, Function) or not (owner.forward.__module__ or "").startswith("torch."):
         visit("forward", _entry(module), None)
     return found
 
