@@ -69,7 +69,7 @@ def test_real_batches_show_what_varies_and_are_verified(problem):
     fast = burnish.optimize(model, *call(2, 9), examples=[{"mask": mask, "ids": ids}, call(2, 5)], **OPTIONS)
     assert {"example 2", "example 3"} < set(burnish.result_of(fast).verdict.trials)
     torch.testing.assert_close(fast(*(inputs := call(2, 13))), model(*inputs))
-    with pytest.warns(burnish.FallbackWarning, match="inputs are"):
+    with pytest.warns(burnish.FallbackWarning, match="the input .* is"):
         fast(*call(3, 13))
 
 

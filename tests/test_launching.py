@@ -11,7 +11,7 @@ from torch import nn
 
 from burnish.compiler.compile import Choice
 from burnish.compiler.form import Form
-from burnish.runtime import guards, module
+from burnish.runtime import guards, module, replay
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::burnish.FallbackWarning")]
 
@@ -123,3 +123,13 @@ def test_from_two_threads_on_streams_of_their_own(replayed):
         thread.join()
     torch.cuda.synchronize()
     assert len(results) == 100 and recordings(fast) == 2 and all(torch.equal(own, expected) for own in results)
+
+
+@pytest.mark.gpu
+def test_a_call_that_keeps_coming_takes_the_place_of_an_idle_graph():
+    replayer = replay.Replayer(lambda inputs: [inputs[0].add_(1) * 2], [0], [])
+    caches = torch.zeros(replay.MAX_GRAPHS + 1, 4, device=DEVICE)
+    for cache in caches:
+        outputs = [replayer([cache])[0] for _ in range(replay.PATIENCE + 2)]
+        assert [int(output[0]) for output in outputs] == list(range(2, 2 * len(outputs) + 1, 2))
+    assert [key[1][0][0] for key in replayer.recordings] == [cache.data_ptr() for cache in caches[1:]]

@@ -36,10 +36,17 @@ def prologues_in(graph: Graph, thin: set[int], flops: Mapping[int, int]) -> set[
     made: set[str] = set()
     found, gated = _norms_of_one_token(graph, flops), _gated_late(graph)
     for node in graph.nodes:
-        if id(node) in leading and (node.op in _NO_EPILOGUE or id(node) in gated or made.intersection(node.reads)):
+        late = node.op in _NO_EPILOGUE or id(node) in gated or made.intersection(node.reads)
+        if id(node) in leading and (late or _widens(graph, node)):
             found.add(id(node))
             made.update(node.outputs)
     return found | set(map(id, expansions_in(graph).values()))
+
+
+def _widens(graph: Graph, node: Node) -> bool:
+    """Such a cast is better done after the value has been through memory."""
+    sizes = [graph.metas[name].dtype.itemsize for name in (*node.reads, *node.outputs) if name in graph.metas]
+    return node.op == "_to_copy" and len(sizes) == 2 and sizes[0] < sizes[1]
 
 
 def _gated_late(graph: Graph) -> set[int]:

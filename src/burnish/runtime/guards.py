@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import os
+import textwrap
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -69,7 +70,7 @@ class Accelerator:
         self.mismatch: str | None = None
         self.packed: dict[torch.device, Any] = {}
         self.replayers: dict[torch.device, Replayer] = {}
-        self.admitted: dict[Any, torch.device] = {}
+        self.admitted: dict[Any, tuple[torch.device, list[int]]] = {}  # with the order of the call's tensors
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         twin = copy.copy(self)
@@ -120,21 +121,32 @@ class Accelerator:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[list[torch.Tensor], torch.device, str | None]:
         """A call's input tensors and their device; and why it must go to the original, if it must."""
-        key = None
-        if not kwargs and not self.kernels.interface["written"] and all(type(arg) is torch.Tensor for arg in args):
-            modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
-            key = modes, *[(arg.shape, arg.dtype, arg.device, arg.layout, arg.requires_grad) for arg in args]
-            if key in self.admitted:  # the usual call, which costs microseconds this way
-                return list(args), self.admitted[key], None
+        facts: list[Any] = [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cuda", "cpu"))]
+        given: list[torch.Tensor] = []
+        try:
+            trees.sketch([args, kwargs], facts, given)
+        except TypeError:
+            facts = []
+        if known := self.admitted.get(key := tuple(facts)):  # the usual call, which costs microseconds this way
+            device, order = known
+            inputs = [given[place] for place in order]
+            return inputs, device, self._sharing(inputs)
         arguments = binding.by_name(self.names, args, kwargs)
         inputs = trees.tensors_in([arguments.get(name) for name in self.kernels.interface["inputs"]])
         device, reason = self._device(inputs), self._objection(arguments, inputs)
-        if key and not reason and all(map(operator.is_, inputs, args)):
-            self.admitted[key] = device
-        return inputs, device, reason
+        places = {id(tensor): place for place, tensor in enumerate(given)}
+        if key and not reason and len(places) == len(given) and places.keys() == set(map(id, inputs)):
+            self.admitted[key] = device, [places[id(tensor)] for tensor in inputs]
+        return inputs, device, reason or self._sharing(inputs)
+
+    def _sharing(self, inputs: list[torch.Tensor]) -> str | None:
+        written = self.kernels.interface["written"]
+        storages = [tensor.untyped_storage().data_ptr() for tensor in inputs] if written else []
+        if len(set(storages)) < len(storages) and any(storages.count(storages[place]) > 1 for place in written):
+            return "an input that the model writes to shares its memory with another"
+        return None
 
     def _objection(self, arguments: dict[str, Any], inputs: list[torch.Tensor]) -> str | None:
-        interface = self.kernels.interface
         if self.mismatch:
             return self.mismatch
         if objection := self._other_inputs(arguments, inputs):
@@ -149,9 +161,6 @@ class Accelerator:
             return "the tensors are on several devices"
         if torch.is_autocast_enabled(device.type):
             return "autocast is on"
-        storages = [tensor.untyped_storage().data_ptr() for tensor in inputs] if interface["written"] else []
-        if any(storages.count(storages[place]) > 1 for place in interface["written"]):
-            return "an input that the model writes to shares its memory with another"
         return None
 
     def _other_inputs(self, arguments: dict[str, Any], inputs: list[torch.Tensor]) -> str | None:
@@ -167,10 +176,12 @@ class Accelerator:
                 shapes[place][dim] = size["example"]
         expected, rest = interface["inputs"], iter(shapes)
         found = {name: trees.signature(arguments[name], rest) for name in expected if name in arguments}
-        if found == expected and len(arguments) == len(expected):
+        name = next((name for name in {**expected, **arguments} if found.get(name, ()) != expected.get(name)), None)
+        if name is None:
             return None
-        found = {name: trees.signature(value) for name, value in arguments.items()}
-        return f"the inputs are {found}, but {expected} were verified"
+        sides = trees.signature(arguments[name]) if name in arguments else "absent", expected.get(name, "none")
+        now, was = (textwrap.shorten(str(side), 300) for side in sides)
+        return f"the input {name} is {now}, but {was} was verified"
 
     def _misplaced(self, device: torch.device) -> str:
         return f"the tensors are on {device}, but the kernels were made for {self.kernels.interface['card']}"

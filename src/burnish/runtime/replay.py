@@ -11,6 +11,8 @@ MAX_COPIED_BYTES = 2**22
 """A larger input is always read where it lies, so each of its addresses needs a graph."""
 MAX_GRAPHS = 8
 MAX_NOTED = 64
+PATIENCE = 16
+"""Like calls in a row, after which one takes the place of the graph that has been idle longest."""
 
 Run = Callable[[list[torch.Tensor]], Sequence[Any]]
 
@@ -36,6 +38,7 @@ class Replayer:
         self.run, self.written, self.state = run, written, state
         self.copied: set[int] = set()  # places among the inputs
         self.latest: list[Any] = []
+        self.streak: tuple[Any, int] = None, 0
         self.noted: set[Any] = set()
         self.recordings: dict[Any, _Recording] = {}
         self.pools: dict[torch.cuda.Stream, Any] = {}  # graphs on one stream take turns, so they share their memory
@@ -47,9 +50,14 @@ class Replayer:
         stream = torch.cuda.current_stream()
         with self.lock:
             key = stream, self._addresses([*inputs, *self.state]), *[tensor.shape for tensor in inputs]
-            if key in self.noted and key not in self.recordings and len(self.recordings) < MAX_GRAPHS:
-                self.recordings[key] = self._record(inputs, stream)
-            if recording := self.recordings.get(key):
+            self.streak = key, self.streak[1] + 1 if key == self.streak[0] else 1
+            recording = self.recordings.pop(key, None)
+            if not recording and key in self.noted and (len(self.recordings) < MAX_GRAPHS or self.streak[1] > PATIENCE):
+                recording = self._record(inputs, stream)
+            if recording:
+                self.recordings[key] = recording
+                if len(self.recordings) > MAX_GRAPHS:
+                    del self.recordings[next(iter(self.recordings))]
                 return recording.replay(inputs)
             outputs = self.run(inputs)
             if len(self.noted) > MAX_NOTED:
