@@ -53,6 +53,7 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
         return module.finish(model, "eager", None, options.inplace or options.train)
     budget.seconds(options.budget)
     settings = settings_for(wrapped, (args, kwargs), options.precision, options.domains)
+    settings = dataclasses.replace(settings, inplace=options.inplace)
     if options.train:
         return training.optimize(wrapped, args, kwargs, options)
     if folder := options.output and Path(options.output):

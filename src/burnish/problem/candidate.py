@@ -53,8 +53,15 @@ class Candidate(BaseModel):
             package = sys.modules[name] = types.ModuleType(name)
             package.__path__ = []
             for part, source in (self.modules | {"plan": self.source}).items():
-                setattr(package, part, _execute(name, part, source))
+                module = _execute(name, part, source) if "from ." in source else _standalone(source)
+                sys.modules[f"{name}.{part}"] = vars(package)[part] = module
         return sys.modules[f"{name}.plan"]
+
+
+@functools.cache
+def _standalone(source: str) -> types.ModuleType:
+    """Plans that differ in one region share the kernels of the others, which are then loaded once."""
+    return _execute(f"burnish_file_{digest(source)}", "kernels", source)
 
 
 def _execute(package: str, name: str, source: str) -> types.ModuleType:

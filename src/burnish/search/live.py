@@ -1,5 +1,6 @@
 """Searching for a model that is already in memory."""
 
+import contextlib
 import tempfile
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -49,9 +50,10 @@ def search(name: str, instance: Instance, key: str | None, options: Options) -> 
         exclusive(workshop.store.home / f"search-{key[:2]}.lock" if key else Path(scratch, "lock")),
     ):
         problem = LiveProblem(name=name, settings=instance.settings, path=Path(scratch, "problem.pt"))
-        if stored(key, workshop, seconds) is None:
+        if is_new := stored(key, workshop, seconds) is None:
             problem.save(instance)
-        return reuse_or_optimize(problem, key, workshop, seconds, options.progress)
+        with problem.making_room(instance) if is_new else contextlib.nullcontext():
+            return reuse_or_optimize(problem, key, workshop, seconds, options.progress)
 
 
 def kernels_of(result: Result) -> Kernels | None:

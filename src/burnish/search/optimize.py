@@ -59,18 +59,18 @@ def optimize(
     """The result, and the files that the problem read."""
     start = time.monotonic()
     with contextlib.ExitStack() as stack:
-        # On a GPU the baselines compile meanwhile, in a worker that no candidate can crash until it has been checked.
-        # On the CPU that would disturb the timings.
-        side_by_side = workshop.device != "cpu"
         threads = stack.enter_context(ThreadPoolExecutor(1))
         judge = stack.enter_context(workshop.judge(problem))
-        referee = stack.enter_context(workshop.judge(problem)) if side_by_side else judge
-        compiling = threads.submit(_compile_baselines, referee, against, baseline_seconds) if side_by_side else None
         progress("loading and capturing")
         try:
             survey = judge.survey()
         except WorkerFailure as failure:
             raise BurnishError(f"{problem.name} could not be run across its sizes: {failure}.") from failure
+        # On a GPU the baselines compile meanwhile, in a worker that no candidate can crash until it has been checked.
+        # On the CPU that would disturb the timings.
+        side_by_side = workshop.device != "cpu" and not survey.crowded
+        referee = stack.enter_context(workshop.judge(problem)) if side_by_side else judge
+        compiling = threads.submit(_compile_baselines, referee, against, baseline_seconds) if side_by_side else None
         result = Result(
             problem=problem.name,
             machine=workshop.machine,
