@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO, Any, Literal, Self, TypeVar
 
 from burnish.errors import BurnishError
+from burnish.keys import keyless_environment
 
 T = TypeVar("T")
 
@@ -93,7 +94,7 @@ class Nursery:
         self.control, theirs = socket.socketpair()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.lock = threading.Lock()
-        environment = dict(os.environ if only is None else only) | {
+        environment = dict(keyless_environment() if only is None else only) | {
             "TRITON_INTERPRET": "1" if mode == "interprets" else "0",
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the other check starts CUDA, which does not survive a fork
             "TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1"),
