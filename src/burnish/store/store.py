@@ -12,7 +12,7 @@ from burnish.errors import BurnishError
 from burnish.judge.verdict import Verdict
 from burnish.problem.candidate import Candidate
 
-FORMAT = 1
+FORMAT = 2
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS runs (
@@ -23,9 +23,20 @@ CREATE TABLE IF NOT EXISTS verdicts (
     context TEXT, candidate TEXT REFERENCES candidates, verdict TEXT NOT NULL, PRIMARY KEY (context, candidate)
 );
 CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS exchanges (
+    id INTEGER PRIMARY KEY, created TEXT DEFAULT CURRENT_TIMESTAMP, task TEXT NOT NULL, exchange TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS exchanges_by_task ON exchanges (task);
+CREATE TABLE IF NOT EXISTS attempts (id INTEGER PRIMARY KEY, task TEXT NOT NULL, attempt TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS attempts_by_task ON attempts (task);
+CREATE TABLE IF NOT EXISTS findings (
+    context TEXT, attempt INTEGER REFERENCES attempts, findings TEXT NOT NULL, PRIMARY KEY (attempt, context)
+);
+CREATE TABLE IF NOT EXISTS lessons (id INTEGER PRIMARY KEY AUTOINCREMENT, lesson TEXT NOT NULL);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+"""Format 1 had only the first four tables, so this also migrates it."""
 
 
 def default_home() -> Path:
@@ -45,7 +56,7 @@ class Store:
     def __init__(self, home: Path | None = None) -> None:
         self.home = home or default_home()
         self.path = self.home / "store.sqlite"
-        with self._open() as database:
+        with self.opened() as database:
             (found,) = database.execute("PRAGMA user_version").fetchone()
             if found > FORMAT:
                 raise BurnishError(
@@ -55,7 +66,7 @@ class Store:
                 database.executescript(_SCHEMA)
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
+    def opened(self) -> Iterator[sqlite3.Connection]:
         try:
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' code
             with contextlib.closing(sqlite3.connect(self.path, timeout=60)) as database, database:
@@ -66,7 +77,7 @@ class Store:
             ) from error
 
     def _row(self, query: str, *values: str) -> Any:
-        with self._open() as database:
+        with self.opened() as database:
             return database.execute(query, values).fetchone()
 
     def run(self, key: str) -> str | None:
@@ -76,12 +87,12 @@ class Store:
 
     def save_run(self, key: str, files: Iterable[str], result: str) -> None:
         stamps = json.dumps({file: _stamp(file) for file in files})
-        with self._open() as database:
+        with self.opened() as database:
             database.execute("REPLACE INTO runs (key, files, result) VALUES (?, ?, ?)", (key, stamps, result))
 
     def runs(self) -> Iterator[str]:
         """Every saved result, the newest first."""
-        with self._open() as database:
+        with self.opened() as database:
             keys = database.execute("SELECT key FROM runs ORDER BY rowid DESC").fetchall()
         return (self._row("SELECT result FROM runs WHERE key = ?", key)[0] for (key,) in keys)
 
@@ -95,7 +106,7 @@ class Store:
         return Verdict.model_validate_json(row[0]) if row else None
 
     def save_verdict(self, context: str, candidate: Candidate, verdict: Verdict) -> None:
-        with self._open() as database:
+        with self.opened() as database:
             database.execute("REPLACE INTO candidates VALUES (?, ?)", (candidate.digest, candidate.model_dump_json()))
             database.execute(
                 "REPLACE INTO verdicts VALUES (?, ?, ?)", (context, candidate.digest, verdict.model_dump_json())
@@ -107,5 +118,5 @@ class Store:
         return row[0] if row else None
 
     def save_fact(self, key: str, value: str) -> None:
-        with self._open() as database:
+        with self.opened() as database:
             database.execute("REPLACE INTO facts VALUES (?, ?)", (key, value))
