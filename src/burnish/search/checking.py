@@ -7,7 +7,7 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -76,24 +76,26 @@ class Rules:
 class Checker:
     """Checks candidates one after another, for any problems on one device."""
 
-    def __init__(self, device: str, progress: Callable[[str], None] = lambda text: None) -> None:
-        self.device, self.progress = device, progress
+    def __init__(self, device: str, progress: Callable[[str], None] = lambda text: None, kept: int = 1) -> None:
+        """The workers of the last `kept` problems stay loaded."""
+        self.device, self.progress, self.kept = device, progress, kept
         self.workshop = Workshop(device)
         self.home = self.workshop.store.home
         interprets = device == "cpu" and cards.has_triton()
         self.workers = Nursery("interprets" if interprets else "compiles")
         shared = {"TRITON_CACHE_DIR": str(self.home / "driver"), "HOME": str(Path.home())}
         self.cells = Nursery("interprets" if interprets else "launches", sandbox.clean_environment() | shared)
-        self._judge: Judge | None = None
-        self._unavailable: dict[str, str] = {}  # why a baseline cannot be had
+        self._judges: dict[Judge, dict[str, str]] = {}  # the latest last; each with why a baseline cannot be had
 
     def judge(self, problem: Problem) -> Judge:
-        if self._judge is None or self._judge.problem != problem:
-            if self._judge is not None:
-                self._judge.close()
-            self._judge, self._unavailable = Judge(problem, self.workshop.card, self.workers, self.home), {}
+        if (judge := next((own for own in self._judges if own.problem == problem), None)) is None:
+            judge = Judge(problem, self.workshop.card, self.workers, self.home)
             self.progress("loading and capturing")
-        return self._judge
+        self._judges[judge] = self._judges.pop(judge, {})
+        for oldest in list(self._judges)[: -self.kept]:
+            oldest.close()
+            del self._judges[oldest]
+        return judge
 
     def ceilings(self, problem: Problem) -> Ceilings:
         return self.workshop.ceilings(self.judge(problem))
@@ -102,13 +104,14 @@ class Checker:
         """The baselines that compile, and a note for each that does not."""
         judge, names = self.judge(problem), BASELINES[against]
         names += (baselines.FP8,) * (bool(names) and problem.settings.precision == "fp8")
+        unavailable = self._judges[judge]
         for name in names:
-            if name in baselines.INDUCTOR_OPTIONS and name not in self._unavailable:
+            if name in baselines.INDUCTOR_OPTIONS and name not in unavailable:
                 self.progress(f"compiling the baseline {name}")
                 if failure := judge.compile_baseline(name, BASELINE_SECONDS):
-                    self._unavailable[name] = f"The baseline {name} {failure.outcome}: {failure.reason}."
-        notes = [self._unavailable[name] for name in names if name in self._unavailable]
-        return tuple(name for name in names if name not in self._unavailable), notes
+                    unavailable[name] = f"The baseline {name} {failure.outcome}: {failure.reason}."
+        notes = [unavailable[name] for name in names if name in unavailable]
+        return tuple(name for name in names if name not in unavailable), notes
 
     def check_all(self, problem: Problem, submissions: Sequence[Submission], rules: Rules) -> list[Finding]:
         """The fastest of several has partly won by luck, so its figures come from a check of its own."""
@@ -124,7 +127,10 @@ class Checker:
             confirmed.add(best)
         return findings
 
-    def check(self, problem: Problem, submission: Submission, rules: Rules) -> Finding:
+    def check(
+        self, problem: Problem, submission: Submission, rules: Rules, beside: Mapping[str, examiner.Rival] | None = None
+    ) -> Finding:
+        """Those `beside` it are timed like further baselines."""
         rules.validate(self.device)
         start, submission = time.monotonic(), _assuming(submission, rules)
         if submission.form == "cuda" and self.device == "cpu":
@@ -138,8 +144,9 @@ class Checker:
             seed=secrets.randbits(52) if rules.seed is None else rules.seed,
             limits=Limits(rules.timeout, int(memory)),
             baselines=rivals,
+            rivals=beside or {},
             race_seconds=RACE_SECONDS,
-            floor=work_of(graph).floor(self.ceilings(problem)) if graph and rivals else None,
+            floor=work_of(graph).floor(self.ceilings(problem)) if graph and (rivals or beside) else None,
             train=rules.train,
             held_out=rules.held_out,
             require_kernel=rules.require_kernel,
@@ -210,8 +217,8 @@ class Checker:
             yield Quarters(sources, scratch, cache, rules.sandbox)
 
     def close(self) -> None:
-        if self._judge is not None:
-            self._judge.close()
+        for judge in self._judges:
+            judge.close()
         self.workers.close()
         self.cells.close()
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from burnish.device import cuda_cpp
 from burnish.judge.foreign.guards import Bands, Breach
-from burnish.judge.foreign.protocol import Brief
+from burnish.judge.foreign.protocol import Brief, Fitting
 from burnish.judge.runners import undo_reassignment
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Instance
@@ -41,6 +41,9 @@ class Adapter:
         for key, place in self.places.items():
             place.copy_(values[key])
 
+    def fitting(self) -> Fitting:
+        return Fitting(paths=dict.fromkeys(self.places, ""))
+
     def prepare(self) -> None:
         """Untimed work on frozen weights."""
 
@@ -49,10 +52,13 @@ class Adapter:
 
 
 class _Module(Adapter):
-    def __init__(self, brief: Brief, build: Callable[[], nn.Module]) -> None:
+    def __init__(self, brief: Brief, build: Callable[[], nn.Module], is_class: bool = False) -> None:
         super().__init__(brief)
-        self.build, self.prepared = build, False
+        self.build, self.prepared, self.is_class = build, False, is_class
         self._build()
+
+    def fitting(self) -> Fitting:
+        return Fitting(kind="class" if self.is_class else "module", paths=self.paths)
 
     def _build(self) -> None:
         self.model = self.build()
@@ -212,5 +218,5 @@ def adapt(brief: Brief, sources: Path) -> Adapter:
             torch.manual_seed(0)
             return found(*args, **kwargs)
 
-        return _Module(brief, build)
+        return _Module(brief, build, is_class=True)
     return _Function(brief, found)

@@ -57,7 +57,8 @@ class Cell:
             self._count_interpreted()
         self.adapter = adapters.adapt(brief, self.quarters.sources)
         torch.set_grad_enabled(False)
-        return Reply(unmatched=[key for key in brief.tensors if key not in self.adapter.places])
+        unmatched = [key for key in brief.tensors if key not in self.adapter.places]
+        return Reply(unmatched=unmatched, fitting=self.adapter.fitting())
 
     def _count_interpreted(self) -> None:
         from triton.runtime.interpreter import GridExecutor

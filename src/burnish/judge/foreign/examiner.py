@@ -1,17 +1,18 @@
 """One foreign candidate from start to verdict, in the trusted worker that holds the reference."""
 
+import copy
 import functools
 import random
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from burnish.errors import BurnishError
 from burnish.judge import draws, runners, zygote
-from burnish.judge.case import Runner, Wrong
+from burnish.judge.case import Call, Runner, Wrong
 from burnish.judge.court import Court
 from burnish.judge.draws import Trial
 from burnish.judge.foreign import sensitivity, shapes, strict
@@ -23,6 +24,7 @@ from burnish.judge.foreign.remote import Limits, Link, Remote, Stopped
 from burnish.judge.foreign.strict import GradientCase, Rejected, Seeds, StrictCase, Unfit
 from burnish.judge.verdict import Verdict
 from burnish.problem import fp8, pickling
+from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Domain, Instance, blamed_on
 from burnish.problem.submission import Submission
 from burnish.problem.tensors import Meta
@@ -35,12 +37,29 @@ _UNDER_THE_FLOOR = 0.8
 
 
 @dataclass(frozen=True)
+class Rival:
+    """A candidate of the compiler's, to be timed like a baseline. It runs in the examiner, so it must be trusted."""
+
+    plan: Candidate
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    guarded: bool = False  # whether it is called as a user would call it
+
+    def runner(self, court: Court) -> Runner:
+        def bare(tensors: Mapping[str, torch.Tensor]) -> Call:
+            plan = self.plan.load()
+            return functools.partial(plan.run, plan.prepare(dict(tensors)), {**tensors, **self.sizes})
+
+        return court.runner(None, self.plan) if self.guarded else bare
+
+
+@dataclass(frozen=True)
 class Terms:
     """What is asked of one check."""
 
     seed: int
     limits: Limits
-    baselines: tuple[str, ...]  # none for no timing
+    baselines: tuple[str, ...]
+    rivals: Mapping[str, Rival]  # with neither, nothing is timed
     race_seconds: float
     floor: float | None
     train: bool
@@ -119,6 +138,11 @@ class _Examination:
                 verdict = verdict.model_copy(update={"trials": (*verdict.trials, "gradients")})
             self._measure(case, remote)
             del case, remote
+            for call in court.calls:  # where sizes vary
+                instance = copy.copy(court.instance)
+                instance.args, instance.kwargs = instance.arguments(call.inputs())
+                self._attempt(self._case(instance, call.graph), [draws.EXAMPLE, draws.SIGNED], call.name)
+                verdict = verdict.model_copy(update={"trials": (*verdict.trials, call.name)})
             if self.terms.held_out:
                 others = HeldOut(court, self.constraints, self._names(), self._case, self._attempt, self.notes)
                 self.facts["held_out"] = (*others.sizes(random.Random(self.seeds())), *others.strides())
@@ -142,7 +166,8 @@ class _Examination:
         """Import the candidate, and settle which weights it can be given other values for."""
         court = self.court
         brief = brief_for(court.instance, self.submission, self._names(), court.tensors, court.state)
-        unmatched = [key for key in self.link.ask("admit", brief).unmatched if key in court.tensors]
+        reply = self.link.ask("admit", brief)
+        unmatched, self.facts["fitting"] = [key for key in reply.unmatched if key in court.tensors], reply.fitting
         parameters = {key for key, _ in court.instance.model.named_parameters(remove_duplicate=False)}
         needed = [
             k for k in unmatched if k in parameters or k in court.state or k.endswith(("running_mean", "running_var"))
@@ -231,11 +256,12 @@ class _Examination:
 
     def _measure(self, case: StrictCase, remote: Remote) -> None:
         terms, device, interpreted = self.terms, self.court.device, remote.reply.interpreted
-        self.stage = "timed"
-        if interpreted and terms.baselines:
+        self.stage, timed = "timed", bool(terms.baselines or terms.rivals)
+        if interpreted and timed:
             self.notes.append("Its Triton kernels ran in the interpreter, so it is untimed.")
-        elif terms.baselines:
+        elif timed:
             rivals: dict[str, Runner] = {name: self.court.runner(None, name) for name in terms.baselines}
+            rivals |= {name: rival.runner(self.court) for name, rival in terms.rivals.items()}
             if isinstance(case, GradientCase):
                 rivals = {name: case.differentiated(runner) for name, runner in rivals.items()}
             floor = None if terms.train else terms.floor
@@ -252,7 +278,7 @@ class _Examination:
             timing = standings.timings.pop(CANDIDATE)
             self.facts |= {"timing": timing, "baselines": standings.timings, "megahertz": standings.megahertz}
             self.facts["floor"] = floor
-        if device != "cpu" and (terms.baselines or terms.require_kernel):
+        if device != "cpu" and (timed or terms.require_kernel):
             self.facts["kernels"] = kernels = self.link.ask("trace").kernels
             unused = bool(kernels) and not any(kernel.custom for kernel in kernels)
         else:

@@ -2,7 +2,7 @@
 
 from pydantic import Field, computed_field
 
-from burnish.judge.foreign.protocol import KernelFacts
+from burnish.judge.foreign.protocol import Fitting, KernelFacts
 from burnish.judge.verdict import Timing, Verdict
 from burnish.problem.submission import Constraints
 
@@ -19,6 +19,7 @@ class Finding(Verdict):
     seed: int = 0  # which reproduces every draw
     sandboxed: bool = True
     seconds: float = 0.0  # that the check took
+    fitting: Fitting = Field(default=Fitting(), exclude=True)  # by its own account
 
     @property
     def best_baseline(self) -> str | None:

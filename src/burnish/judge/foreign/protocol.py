@@ -64,11 +64,19 @@ class KernelFacts(BaseModel):
     diagnosis: Text = ""
 
 
+class Fitting(BaseModel):
+    """What a candidate turned out to be, and where it takes each of the reference's weights and buffers."""
+
+    kind: Literal["class", "module", "function"] = "function"
+    paths: dict[Text, Text] = {}  # by key; a function's parameters have none
+
+
 class Reply(BaseModel):
     fault: Literal["failed", "wrong", "refused"] | None = None
     text: Text = ""
     outputs: list[Text] = []  # the kind of each tensor, and the `repr` of anything else
     unmatched: list[Text] = []  # weights that the candidate has no place for
+    fitting: Fitting = Fitting()
     seconds: Amount = 0.0
     interpreted: int = 0  # Triton launches that ran in the interpreter
     kernels: list[KernelFacts] = []

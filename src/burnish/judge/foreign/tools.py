@@ -16,6 +16,7 @@ from pathlib import Path
 from burnish.errors import BurnishError
 from burnish.judge.foreign import sandbox
 from burnish.judge.foreign.protocol import KernelFacts, Quarters, printable
+from burnish.keys import keyless_environment
 from burnish.problem.problem import Problem
 from burnish.problem.submission import Submission
 
@@ -69,7 +70,7 @@ def _run(command: Sequence[str], job: Job, variables: dict[str, str]) -> tuple[i
         with printed.open("wb") as output:
             process = subprocess.Popen(
                 [*command, "--log-file", log, sys.executable, "-P", "-c", start, order],
-                env=(sandbox.clean_environment() if job.submission else dict(os.environ))
+                env=(sandbox.clean_environment() if job.submission else keyless_environment())
                 | {"HOME": folder}
                 | variables,
                 stdin=subprocess.DEVNULL,
