@@ -51,6 +51,7 @@ class Launch(_Strict):
 
 
 class LaunchDescription(_Strict):
+    inputs: dict[str, str] = {}  # examples, for when the kernel is its own reference
     buffers: dict[str, str] = {}
     launch: list[Launch] = Field(min_length=1)
     returns: list[str]

@@ -20,6 +20,7 @@ from burnish.problem.varying import Dims
 from burnish.runtime import trees
 from burnish.runtime.guards import Kernels
 from burnish.search import budget
+from burnish.search.llm import LLM
 from burnish.search.optimize import reuse_or_optimize, stored
 from burnish.search.result import Result
 from burnish.search.workshop import Workshop
@@ -37,6 +38,8 @@ class Options:
     domains: Mapping[str, Domain] = field(default_factory=dict)
     dynamic: Dims | None = None  # the dimensions whose sizes vary from call to call
     examples: Sequence[Any] = ()  # further calls: each a tensor, a tuple of arguments or a dict of keywords
+    llm: str | LLM | None = None  # a model, or an agent, that goes on from the compiler's result
+    start_from: str | Path | None = None  # a file with a kernel of your own
     progress: Callable[[str], None] = lambda text: None
 
 

@@ -18,6 +18,7 @@ from burnish.judge.verdict import Timing, Verdict
 from burnish.judge.workers import WorkerFailure
 from burnish.problem.candidate import Candidate, digest
 from burnish.problem.problem import Problem
+from burnish.problem.python_file import FileProblem
 from burnish.search.planning import Planner, Progress
 from burnish.search.result import OURS, Result, pack_constants
 from burnish.search.workshop import Workshop
@@ -26,6 +27,11 @@ BASELINE_SECONDS = 600.0
 RACE_SECONDS = 0.6
 _INTERPRETED_BYTES, _INTERPRETED_FLOPS = 4e6, 4e9
 """What Triton's interpreter gets through in a second, at best."""
+
+
+def key_of(problem: FileProblem) -> str:
+    """Its folder decides what its imports mean."""
+    return f"{problem.content_key()} {problem.path.resolve()}"
 
 
 def stored(key: str | None, workshop: Workshop, budget: float) -> Result | None:
@@ -92,7 +98,8 @@ def optimize(
             planner = planner.with_split_norms()
             progress("checking the whole model")
             result.candidate, result.verdict = _verified_plan(planner, math.inf if workshop.timed else budget)
-            result.regions, result.left_to_pytorch = list(planner.reports.values())[::-1], planner.left_to_pytorch
+            result.regions = [own.model_copy(update={"digest": key}) for key, own in reversed(planner.reports.items())]
+            result.left_to_pytorch = planner.left_to_pytorch
             result.notes += planner.notes
             result.exhausted = planner.exhausted
         result.seconds = time.monotonic() - start

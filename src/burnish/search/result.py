@@ -45,6 +45,7 @@ class Trial(BaseModel):
 
 class RegionResult(BaseModel):
     label: str
+    digest: str | None = None  # of its graph
     where: str  # the submodule or line that it first occurs in
     repeats: int
     reference: str | None = None  # a problem file for it; only regions that a model or an agent worked on have one
@@ -54,6 +55,21 @@ class RegionResult(BaseModel):
     after: float | None = None
     chosen: str | None = None  # the name of the candidate that replaced those calls
     trials: list[Trial] = []
+
+
+class Sequel(BaseModel):
+    """What a model, an agent or the tuner made of the compiler's result."""
+
+    authors: list[str] = []  # of the code that the result holds
+    gain: float | None = None  # over the compiler's result, in one race; None if that stands
+    attempts: int = 0  # earlier runs' too
+    accepted: int = 0
+    requests: int = 0  # in this run, like the tokens and the cost
+    tokens: int = 0
+    cost: float | None = None  # dollars; None where the price is unknown
+    start: Verdict | None = None  # on the user's own kernel
+    patch: str | None = None  # to that kernel
+    patch_gain: float | None = None
 
 
 class Result(BaseModel):
@@ -77,6 +93,7 @@ class Result(BaseModel):
     budget: float = 0.0
     exhausted: bool = False  # whether the budget cut the search short
     from_store: bool = False
+    sequel: Sequel | None = None
 
     @property
     def best_baseline(self) -> str | None:
