@@ -6,6 +6,7 @@ from burnish.errors import BurnishError
 
 if TYPE_CHECKING:
     from burnish.api import (
+        LLM,
         CheckOptions,
         FallbackError,
         FallbackWarning,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "LLM",
     "BurnishError",
     "CheckOptions",
     "FallbackError",

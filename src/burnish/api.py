@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from burnish import training
+from burnish.agent.sequel import Continuation
 from burnish.errors import BurnishError
 from burnish.graph.capture import NotCapturable, capture
 from burnish.judge.foreign.finding import Finding
@@ -35,6 +36,7 @@ from burnish.runtime.module import warmup as warmup
 from burnish.search import budget
 from burnish.search.checking import Checker, Rules
 from burnish.search.live import Options, kernels_of, search, settings_for
+from burnish.search.llm import LLM as LLM
 from burnish.search.result import Result
 from burnish.store.store import default_home
 
@@ -54,12 +56,18 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
     budget.seconds(options.budget)
     settings = settings_for(wrapped, (args, kwargs), options.precision, options.domains)
     settings = dataclasses.replace(settings, inplace=options.inplace)
+    sequel = _sequel(options, settings.device)
     if options.train:
         return training.optimize(wrapped, args, kwargs, options)
     if folder := options.output and Path(options.output):
         writer.replaceable_files(folder)
     instance = varying.described(Instance(wrapped, args, kwargs, settings), options.dynamic, options.examples)
-    result = search(_name(model), instance, _content_key(instance), options)
+    result = search(_name(model), instance, key := _content_key(instance), options)
+    if sequel:
+        with tempfile.TemporaryDirectory(prefix="burnish-") as scratch:
+            problem = LiveProblem(name=_name(model), settings=settings, path=Path(scratch, "problem.pt"))
+            problem.save(instance)
+            result = sequel.run(problem, key or scratch, result, options.progress)
     if folder:
         writer.write(folder, settings, None, result, markdown(result))
     fast = module.finish(
@@ -67,6 +75,14 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
     )
     _results[fast] = result
     return fast
+
+
+def _sequel(options: Options, device: str) -> Continuation | None:
+    if not (options.llm or options.start_from):
+        return None
+    if options.train or options.target:
+        raise BurnishError("llm and start_from time inference, so they take no target or train.")
+    return Continuation(options.llm if isinstance(options.llm, LLM) else LLM(options.llm), device, options.start_from)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,34 +5,41 @@ import contextlib
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from burnish.cli import shared
+from burnish.cli import check, shared
 from burnish.errors import BurnishError
 from burnish.judge.workers import Nursery
 from burnish.search import budget as budgets
+from burnish.search.llm import LLM, STRATEGY_NAMES, USUAL_COST
 
 if TYPE_CHECKING:
+    from burnish.agent.sequel import Continuation
     from burnish.problem.problem import Problem
+    from burnish.problem.python_file import FileProblem
     from burnish.search.live import Options
+    from burnish.search.result import Result
+
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the result here, as a package.")]
+Dynamic = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=LOW..HIGH", help="A module constant that is a size, which may vary in that range."),
+]
 
 
 def optimize(
     problem: Annotated[
-        str, typer.Argument(help="A Python file that defines Model and get_inputs(); hf:NAME; or timm:NAME.")
-    ],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the result here, as a package.")] = None,
+        str | None, typer.Argument(help="A Python file that defines Model and get_inputs(); hf:NAME; or timm:NAME.")
+    ] = None,
+    output: Output = None,
     budget: shared.Budget = budgets.DEFAULT,
     target: Annotated[
         str | None, typer.Option(help="With no GPU, write untimed kernels for h100, a100, rtx4090...")
     ] = None,
     overrides: shared.Overrides = None,
-    dynamic: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=LOW..HIGH", help="A module constant that is a size, which may vary in that range."),
-    ] = None,
+    dynamic: Dynamic = None,
     dtype: shared.Dtype = None,
     evaluate: shared.Eval = False,
     train: Annotated[
@@ -41,39 +48,124 @@ def optimize(
     device: shared.Device = None,
     precision: shared.Precision = shared.PrecisionName.DEFAULT,
     domains: shared.Domains = None,
+    llm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Go on with a model: openai:NAME, anthropic:NAME, google:NAME.")
+    ] = None,
+    llm_url: Annotated[str | None, typer.Option(metavar="URL", help="The server that has that model.")] = None,
+    agent: Annotated[str | None, typer.Option(metavar="COMMAND", help="Go on with a coding agent.")] = None,
+    replay: Annotated[bool, typer.Option("--replay", help="Judge the recorded attempts again, with no model.")] = False,
+    kernel: Annotated[
+        str | None, typer.Option("--from", metavar="KERNEL", help="Start from your own file.py or file.cu.")
+    ] = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="Have the model write the problem file, for you to confirm.")
+    ] = None,
+    strategy: Annotated[str, typer.Option(help=f"How to choose a parent: {', '.join(STRATEGY_NAMES)}.")] = LLM.strategy,
+    llm_budget: Annotated[str, typer.Option(help="How long to go on after the compiler.")] = str(LLM.budget),
+    max_steps: Annotated[int | None, typer.Option(help="The most kernels to ask for.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens, in and out together.")] = LLM.max_tokens,
+    max_cost: Annotated[
+        float | None, typer.Option(help=f"The most dollars: {USUAL_COST:g}, where the price is known.")
+    ] = None,
+    price: Annotated[str | None, typer.Option(metavar="IN,OUT", help="Dollars for a million tokens.")] = None,
+    reply_tokens: Annotated[int, typer.Option(help="The most tokens in one reply.")] = LLM.reply_tokens,
+    parallel: Annotated[int, typer.Option(help="The most requests at once.")] = LLM.parallel,
+    no_sandbox: check.NoSandbox = False,
     as_json: shared.Json = False,
 ) -> None:
     """Find faster, verified kernels for a problem."""
+    limits: dict[str, Any] = {"max_steps": max_steps, "max_tokens": max_tokens, "max_cost": max_cost}
+    limits |= {"price": _rates(price), "reply_tokens": reply_tokens, "parallel": parallel}
+    further = LLM(llm, llm_url, agent, replay, strategy, llm_budget, sandbox=not no_sandbox, **limits)
+    further.validate()
+    goes_on = bool(llm or agent or replay or kernel)
+    if further != LLM() and not goes_on:
+        raise BurnishError("The options of a search beyond the compiler need --llm, --agent, --replay or --from.")
+    if goes_on and (target or train):
+        raise BurnishError("--llm, --agent, --replay and --from time inference, so they take no --target or --train.")
+    if task is not None and not (llm and problem and task.strip()):
+        raise BurnishError("--task needs some words, --llm, and the name of a new problem file to write.")
+    if not (problem or kernel):
+        raise BurnishError("Give a problem file, or a kernel with --from.")
     nursery = Nursery()  # it imports PyTorch while this process does
     atexit.register(nursery.process.kill)  # in case it is never needed
 
+    from burnish.agent.sequel import Continuation
     from burnish.package import writer
-    from burnish.report import tables
+    from burnish.search import standalone
     from burnish.search.live import Options
-    from burnish.search.optimize import reuse_or_optimize
+    from burnish.search.optimize import key_of, reuse_or_optimize
     from burnish.search.workshop import Workshop
+    from burnish.store.store import Store
 
     seconds = budgets.seconds(budget)
     settings = shared.settings(device or ("cpu" if target else None), dtype, evaluate, precision, domains)
-    task = shared.problem(problem, overrides, settings, dynamic)
+    sequel = Continuation(further, settings.device, kernel) if goes_on else None
+    if output and not train:
+        writer.replaceable_files(output)
+    if sequel and task and problem:
+        _confirmed(task, Path(problem), sequel)
+    if sequel and sequel.kernel and not problem:
+        found = shared.problem(standalone.problem_file(sequel.kernel, Store().home), overrides, settings, dynamic)
+        found = replace(found, name=Path(sequel.kernel.main).stem)
+    else:
+        found = shared.problem(problem or "", overrides, settings, dynamic)
     if train and dynamic:
         raise BurnishError("--train takes no --dynamic. Its sizes vary as the backend's do, once they change.")
     if train:
         options = Options(budget=seconds, target=target, output=output, domains=settings.domains)
-        return _for_training(task, replace(options, precision=settings.precision), as_json)
+        return _for_training(found, replace(options, precision=settings.precision), as_json)
+    with shared.progress_display() as progress:
+        with Workshop(settings.device, target, nursery) as workshop:
+            result = reuse_or_optimize(found, key_of(found), workshop, seconds, progress)
+        if sequel:
+            result = sequel.run(found, found.content_key(), result, progress)
+    deliver(result, found, output, as_json)
+    if result.sequel and result.sequel.start and not result.sequel.start.accepted and not result.sequel.patch:
+        raise typer.Exit(1)
+
+
+def deliver(
+    result: "Result", problem: "FileProblem", output: Path | None, as_json: bool, more: dict[str, Any] | None = None
+) -> None:
+    from burnish.package import writer
+    from burnish.report import tables
+
     if output:
-        writer.replaceable_files(output)
-    with Workshop(settings.device, target, nursery) as workshop, shared.progress_display() as progress:
-        key = f"{task.content_key()} {task.path.resolve()}"  # its folder decides what its imports mean
-        result = reuse_or_optimize(task, key, workshop, seconds, progress)
-    if output:
-        writer.write(output, settings, task, result, tables.markdown(result))
+        writer.write(output, problem.settings, problem, result, tables.markdown(result))
     if as_json:
-        shared.show_json(result.summary() | {"package": output and str(output)})
+        shared.show_json(result.summary() | {"package": output and str(output)} | (more or {}))
         return
     shared.show(tables.result_view(result))
+    if result.sequel and result.sequel.patch:
+        print(f"The patch is {output / writer.PATCH}." if output else f"\n{result.sequel.patch}")
     if output:
         print(f"Wrote {output}. Import it, and call apply(model).")
+
+
+def _rates(text: str | None) -> tuple[float, ...] | None:
+    try:
+        return None if text is None else tuple(map(float, text.split(",")))
+    except ValueError:
+        return ()
+
+
+def _confirmed(task: str, path: Path, sequel: "Continuation") -> None:
+    """A problem file runs with the user's permissions, and says what is right. So the user reads it first."""
+    from burnish.agent.words import problem_for
+
+    assert sequel.client is not None
+    if path.exists() or path.suffix != ".py" or not path.parent.is_dir():
+        raise BurnishError(f"--task writes a new .py file in a folder that exists, and {path} is not one.")
+    text = problem_for(task, sequel.client, budgets.seconds(sequel.options.budget))
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise BurnishError(f"Cannot write {path}: {error.strerror}.") from error
+    print(f"{text}\nThat is {path}. Is it the task, and may it be run? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise BurnishError(f"{path} was not run. Edit it, and run this again without --task.")
 
 
 def _for_training(task: "Problem", options: "Options", as_json: bool) -> None:

@@ -15,7 +15,7 @@ from burnish.problem.python_file import FileProblem
 from burnish.search.result import Result
 
 FORMAT = 1
-MANIFEST = "manifest.json"
+MANIFEST, PATCH = "manifest.json", "kernel.patch"
 
 
 def _hash(content: bytes) -> str:
@@ -79,6 +79,8 @@ def _contents(problem: FileProblem | None, result: Result) -> dict[str, bytes]:
         files |= {f"{name}.py": source.encode() for name, source in sources.items()}
         if constants := result.constants_file():
             files["constants.pt"] = constants
+    if result.sequel and result.sequel.patch:
+        files[PATCH] = result.sequel.patch.encode()
     if problem:
         files["problem.py"] = f"{ast.unparse(problem.parse())}\n".encode()
     return files

@@ -10,7 +10,7 @@ from rich.text import Text
 from burnish.judge import baselines
 from burnish.judge.verdict import Timing
 from burnish.search.bench import Record, summarise
-from burnish.search.result import OURS, Result
+from burnish.search.result import OURS, Result, Sequel
 
 
 def duration(seconds: float | None) -> str:
@@ -76,8 +76,25 @@ def _timing_rows(result: Result) -> list[list[str]]:
     return rows + [["floor", duration(result.floor), "", "", "", ""]] * (result.floor is not None)
 
 
+def _sequel_remarks(sequel: Sequel) -> list[str]:
+    gain = f"{sequel.gain:.2f}x the speed of the compiler's result" if sequel.gain else "the compiler's result stands"
+    lines = [f"Of {sequel.attempts} further attempts, {sequel.accepted} passed: {gain}."]
+    if sequel.requests:
+        cost = "at an unknown price" if sequel.cost is None else f"for ${sequel.cost:.2f}"
+        lines.append(f"This run made {sequel.requests} requests, of {sequel.tokens:,} tokens, {cost}.")
+    if sequel.start and not sequel.start.accepted:
+        lines.append(f"Your kernel did not pass ({sequel.start.outcome}): {sequel.start.reason.rstrip('.')}.")
+    if sequel.patch:
+        lines.append(
+            f"The patch makes your kernel {f'{sequel.patch_gain:.2f}x as fast' if sequel.patch_gain else 'pass'}."
+        )
+    elif sequel.start and sequel.start.accepted:
+        lines.append("Nothing made your kernel faster, so there is no patch.")
+    return lines
+
+
 def _remarks(result: Result) -> list[str]:
-    lines = []
+    lines = _sequel_remarks(result.sequel) if result.sequel else []
     if result.winner == "plan" and result.candidate and result.verdict:
         lines += [f"Rewrites: {', '.join(result.candidate.rewrites)}."] * bool(result.candidate.rewrites)
         lines.append(f"Errors are against {result.verdict.basis}. Trials passed: {', '.join(result.verdict.trials)}.")

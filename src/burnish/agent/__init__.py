@@ -1,0 +1,1 @@
+"""Language models and coding agents as writers of kernels. Neither ever makes a verdict."""
