@@ -6,7 +6,7 @@ import pytest
 from commands import DENSE, ROOT, burnish, burnish_json, write
 
 from burnish import BurnishError
-from burnish.search.bench import read_records, summarise
+from burnish.search.records import read_records, summarise
 
 
 def test_shards_merge_and_resume(tmp_path):

@@ -7,8 +7,9 @@ import pytest
 import torch
 from commands import DENSE, ROOT, write
 
+from burnish.problem.formats import task_files
 from burnish.problem.problem import Settings
-from burnish.problem.python_file import FileProblem, problem_files
+from burnish.problem.python_file import FileProblem
 
 
 @pytest.fixture(autouse=True)
@@ -48,4 +49,4 @@ def test_a_file_saved_on_windows(tmp_path):
 
 
 def test_the_suite_is_found_whole():
-    assert len(problem_files(ROOT / "workloads")) == 50
+    assert len(task_files(ROOT / "workloads")) == 50

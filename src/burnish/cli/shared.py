@@ -22,6 +22,7 @@ class PrecisionName(StrEnum):
     DEFAULT = "default"
     TF32 = "tf32"
     BF16 = "bf16"
+    FP16 = "fp16"
     FP8 = "fp8"
 
 
@@ -92,17 +93,15 @@ def ranges(texts: Sequence[str] | None) -> dict[str, tuple[int, int]]:
 def problem(
     given: str | Path, overrides: Sequence[str] | None, settings: "Settings", dynamic: Sequence[str] | None = None
 ) -> "FileProblem":
-    """A missing file, a syntax error or an unknown constant is reported here, before any worker loads it."""
-    from burnish.problem import hubs
+    """In any format. A missing file, a syntax error or an unknown constant is reported before any worker starts."""
+    from burnish.problem import formats, hubs
     from burnish.problem.python_file import FileProblem
     from burnish.store.store import Store
 
-    name, path = Path(given).stem, Path(given)
-    if hubs.is_named(str(given)):
-        name, path = str(given), hubs.problem_file(str(given), Store().home)
-    found = FileProblem(
-        name=name, path=path, overrides=pairs("--set", overrides), settings=settings, dynamic=ranges(dynamic)
-    )
+    home, named = Store().home, hubs.is_named(str(given))
+    task = formats.read_task(hubs.problem_file(str(given), home) if named else Path(given))
+    name = str(given) if named else task.name
+    found = FileProblem.of(task, name, settings, home, overrides=pairs("--set", overrides), dynamic=ranges(dynamic))
     found.parse()
     return found
 

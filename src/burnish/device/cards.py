@@ -47,6 +47,8 @@ def target_card(name: str) -> Card:
 
 def choose_device(name: str | None) -> str:
     """`cpu` or `cuda:N`. With no name, the first GPU if there is one."""
+    if name == "all":
+        raise BurnishError("One problem runs on one card. burnish bench takes --device all, to share out many.")
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError as error:

@@ -29,10 +29,10 @@ Built = list[offline.Resources] | Verdict
 class Builders:
     """Jobs of a lower rank go first, so no search's likeliest candidates wait for another's long shots."""
 
-    def __init__(self, nursery: Nursery, card: Card, present: bool) -> None:
-        """`present` says whether the card is in this machine."""
+    def __init__(self, nursery: Nursery, card: Card, present: bool, count: int | None = None) -> None:
+        """`present` says whether the card is in this machine. By default there is a builder for each core."""
         self.nursery, self.card, self.present = nursery, card, present
-        self.threads = ThreadPoolExecutor(cores(), "burnish-builder")
+        self.threads = ThreadPoolExecutor(count or cores(), "burnish-builder")
         self.jobs: queue.PriorityQueue[tuple[int, int, Future[Any], Callable[[], Any]]] = queue.PriorityQueue()
         self.arrivals = itertools.count()
         self.own = threading.local()

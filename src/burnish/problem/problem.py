@@ -20,12 +20,13 @@ from burnish.problem.tensors import Meta
 from burnish.runtime import binding, trees
 from burnish.torch_private import is_out_of_memory, pytree
 
-Precision = Literal["default", "tf32", "bf16", "fp8"]
+Precision = Literal["default", "tf32", "bf16", "fp16", "fp8"]
 Domain = Literal["real", "positive", "unit", "discrete", "fixed"]
 """What values a tensor may take: any; above zero; in (0, 1); the example's, reordered; only the example's."""
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,13 +111,13 @@ class Instance:
         """Run the model, or a stand-in for it, at the problem's precision. Results keep the model's own dtype."""
         args, kwargs = self.arguments(inputs)
         model = self.naming_holders(self.model if model is None else model)
-        if self.settings.precision not in ("bf16", "fp8"):
+        if (half := _AUTOCAST.get(self.settings.precision)) is None:
             return model(*args, **kwargs)
-        with torch.autocast(torch.device(self.settings.device).type, torch.bfloat16, cache_enabled=False):
+        with torch.autocast(torch.device(self.settings.device).type, half, cache_enabled=False):
             result = model(*args, **kwargs)
-        if any(tensor.dtype == torch.bfloat16 for tensor in (*inputs, *self.model.parameters())):
+        if any(tensor.dtype == half for tensor in (*inputs, *self.model.parameters())):
             return result
-        return pytree.tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t, result)
+        return pytree.tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == half else t, result)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,9 +13,11 @@ import torch
 from torch import nn
 
 from burnish.errors import BurnishError
+from burnish.files import replace_file
 from burnish.problem import varying
 from burnish.problem.candidate import digest
-from burnish.problem.problem import Instance, Problem, blamed_on
+from burnish.problem.formats.task import Task
+from burnish.problem.problem import Instance, Problem, Settings, blamed_on
 from burnish.runtime import trees
 
 
@@ -23,6 +25,24 @@ from burnish.runtime import trees
 class FileProblem(Problem):
     overrides: Mapping[str, str] = field(default_factory=dict)
     dynamic: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the ranges of constants that are sizes
+    task: Task | None = None  # what the file was written from
+
+    @classmethod
+    def of(cls, task: Task, name: str, settings: Settings, home: Path, **options: Any) -> "FileProblem":
+        """A task in another format gets its problem file under `home`."""
+        path = stage(task.sources(settings.device), home) / "problem.py" if task.model else task.path
+        return cls(name=name, path=path, settings=settings, task=task, **options)
+
+    @property
+    def origin(self) -> Path:
+        """The file that the user knows it by."""
+        return self.task.path if self.task else self.path
+
+    @property
+    def own_case(self) -> int | None:
+        """Which of its task's cases it is. None if `--set` or `--dtype` has made it another."""
+        case = self.overrides.get("case", "0").strip()
+        return None if self.overrides.keys() - {"case"} or self.settings.dtype or not case.isdecimal() else int(case)
 
     def parse(self) -> ast.Module:
         """The file's syntax tree, with the overrides in place. Runs none of its code."""
@@ -33,7 +53,7 @@ class FileProblem(Problem):
                 continue
             close = difflib.get_close_matches(name, constants, 1)
             hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(sorted(constants)) or 'none'}."
-            raise BurnishError(f"{option} {name}: {self.path} has no module constant of that name. {hint}")
+            raise BurnishError(f"{option} {name}: {self.origin} has no module constant of that name. {hint}")
         body: list[ast.stmt] = []
         for statement in tree.body:
             body.append(statement)
@@ -45,6 +65,7 @@ class FileProblem(Problem):
     def content_key(self) -> str:
         """The same wherever the file lies, and on whichever GPU of a machine it runs."""
         options = [*sorted(self.overrides.items()), *sorted(self.dynamic.items())]
+        options += sorted(self.task.files.items()) if self.task else []
         return digest(self.path.read_bytes(), options, self.settings.anywhere)
 
     def _run(self, name: str) -> Any:
@@ -52,15 +73,15 @@ class FileProblem(Problem):
         tree, file = self.parse(), str(self.path.resolve())
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = file
-        with blamed_on(f"{self.path}: running the file", file):
+        with blamed_on(f"{self.origin}: running the file", file):
             exec(compile(tree, file, "exec"), vars(module))
         for name in ("Model", "get_inputs"):
             if not callable(getattr(module, name, None)):
-                raise BurnishError(f"{self.path} defines no {name}. A problem file defines Model and get_inputs().")
+                raise BurnishError(f"{self.origin} defines no {name}. A problem file defines Model and get_inputs().")
         return module
 
     def read(self) -> Instance:
-        sys.path.insert(0, str(self.path.resolve().parent))
+        sys.path[:0] = dict.fromkeys(str(path.resolve().parent) for path in (self.path, self.origin))
         module = self._run("burnish_problem")
         try:
             with torch.device(self.settings.device):  # far quicker for large weights
@@ -80,40 +101,32 @@ class FileProblem(Problem):
                 raise BurnishError(f"--dynamic {name}: it is {value!r}, which is no size.")
             own = varying.checked_range(name, low, high, value)
             other = replace(self, overrides={**self.overrides, name: str(varying.another_value(own))})
-            with blamed_on(f"{self.path}: get_inputs() with another {name}", module.__file__):
+            with blamed_on(f"{self.origin}: get_inputs() with another {name}", module.__file__):
                 second = trees.tensors_in(_as_call(other._run("burnish_resized_problem").get_inputs()))
             shapes = varying.with_constant(shapes, inputs, second, own)
         return shapes
 
     def _build(self, module: Any) -> tuple[nn.Module, Any, Any]:
-        with blamed_on(f"{self.path}: building Model", module.__file__):
+        with blamed_on(f"{self.origin}: building Model", module.__file__):
             args, kwargs = _as_call(getattr(module, "get_init_inputs", tuple)())
             model = module.Model(*args, **kwargs)
         if not isinstance(model, nn.Module):
-            raise BurnishError(f"{self.path}: Model must be a torch.nn.Module, not {type(model).__name__}.")
-        with blamed_on(f"{self.path}: get_inputs()", module.__file__):
+            raise BurnishError(f"{self.origin}: Model must be a torch.nn.Module, not {type(model).__name__}.")
+        with blamed_on(f"{self.origin}: get_inputs()", module.__file__):
             inputs = module.get_inputs()
         if inputs is None:
-            raise BurnishError(f"{self.path}: get_inputs() returned nothing. It should return a list of inputs.")
+            raise BurnishError(f"{self.origin}: get_inputs() returned nothing. It should return a list of inputs.")
         return model, (args, kwargs), inputs
 
 
-def problem_files(path: Path) -> list[tuple[str, Path]]:
-    """A file, or the problems under a folder, each with a name. Helpers and packages among them are passed over."""
-    if not path.is_dir():
-        if not path.is_file():
-            raise BurnishError(f"Cannot read {path}: No such file or directory.")
-        return [(path.stem, path)]
-    found = [
-        (file.relative_to(path).with_suffix("").as_posix(), file)
-        for file in sorted(path.rglob("*.py"))
-        if not any(part.startswith(".") for part in file.relative_to(path).parts)
-        and not (file.parent / "manifest.json").exists()
-        and b"get_inputs" in file.read_bytes()
-    ]
-    if not found:
-        raise BurnishError(f"{path} holds no problem files: none defines get_inputs().")
-    return found
+def stage(files: Mapping[str, str | bytes], home: Path) -> Path:
+    """A folder under `home` that holds these files."""
+    folder = home / "problems" / digest(sorted(files.items()))
+    for name, text in files.items():
+        path, content = folder / name, text.encode() if isinstance(text, str) else text
+        if not path.exists() or path.read_bytes() != content:
+            replace_file(path, content)
+    return folder
 
 
 def parse_file(path: Path) -> ast.Module:

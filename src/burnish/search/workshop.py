@@ -22,14 +22,16 @@ from burnish.store.store import Store
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     return digest([path.read_bytes() for path in sorted(Path(burnish.__file__).parent.rglob("*.py"))])
 
 
 class Workshop:
-    def __init__(self, device: str, target: str | None = None, started: Nursery | None = None) -> None:
-        """`started` is a compiling nursery that has had a head start."""
-        self._started = started
+    def __init__(
+        self, device: str, target: str | None = None, started: Nursery | None = None, cores: int | None = None
+    ) -> None:
+        """`started` is a compiling nursery that has had a head start. `cores` are for compiling; by default, all."""
+        self._started, self._cores = started, cores
         if target and device != "cpu":
             raise BurnishError("--target checks kernels in Triton's interpreter, so it needs --device cpu.")
         self.device, self.timed = device, target is None
@@ -51,7 +53,7 @@ class Workshop:
     @property
     def identity(self) -> str:
         """What verdicts are valid for. Any change to Burnish's own code is a new one."""
-        return digest(self.machine, _source_digest())
+        return digest(self.machine, source_digest())
 
     def judge(self, problem: Problem) -> Judge:
         """Workers start only now, so a result from the store needs none."""
@@ -59,7 +61,7 @@ class Workshop:
             if not self._nurseries:
                 self._nurseries.append(self._started or Nursery("compiles" if self.generates else "runs"))
                 if self.card and self.generates:
-                    self.builders = Builders(self._nurseries[0], self.card, present=self.timed)
+                    self.builders = Builders(self._nurseries[0], self.card, self.timed, self._cores)
                 if not self.timed:
                     self._nurseries.append(Nursery("interprets"))
         return Judge(problem, self.card, self._nurseries[-1], self.store.home)
@@ -81,6 +83,9 @@ class Workshop:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self.builders:
             self.builders.close()
         for nursery in self._nurseries:

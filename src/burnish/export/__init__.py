@@ -1,0 +1,1 @@
+"""Results, written for the homes that the field keeps them in."""
