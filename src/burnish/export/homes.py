@@ -1,6 +1,8 @@
 """What each home gets: its files, by their paths under the output folder."""
 
 import ast
+import base64
+import hashlib
 import json
 import re
 import tempfile
@@ -150,8 +152,9 @@ def _hf_kernels(cases: Sequence[Solved]) -> Files:
     with tempfile.TemporaryDirectory() as scratch:
         writer.write(Path(scratch), problem.settings, None, result, markdown(result))
         paths = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
-        files: dict[str, str | bytes] = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
+        files = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
     backend, module = result.interface["device"], name.replace("-", "_")
+    hashes = {path: base64.b64encode(hashlib.sha256(content).digest()).decode() for path, content in files.items()}
     metadata = {
         "name": name,
         "id": f"_{module}_{backend}_{digest(sorted(files.items()))[:8]}",
@@ -159,8 +162,9 @@ def _hf_kernels(cases: Sequence[Solved]) -> Files:
         "license": "unknown",  # that is for the model's owner to say
         "python-depends": [],
         "backend": {"type": backend},
+        "digest": {"algorithm": "sha256", "files": hashes},
     }
-    files["metadata.json"] = json.dumps(metadata, indent=1) + "\n"
+    files["metadata.json"] = json.dumps(metadata, indent=1).encode() + b"\n"
     return {f"{name}/build/torch-{backend}/{path}": content for path, content in files.items()}
 
 
