@@ -67,7 +67,7 @@ def _offers(file: Path) -> Iterator[tuple[str, Offer]]:
     elif file.suffix == ".jsonl" and b'"predict"' in file.read_bytes():
         for where, line in json_lines(file):
             prediction = validated(_Prediction, line, where)
-            source = solutions.fenced(prediction.predict)
+            source = solutions.fenced(prediction.predict)[-1]
             yield _squeezed(prediction.label), (where, functools.partial(solutions.of_text, where, source))
     elif file.name == "submission.py":
         yield folder, offer

@@ -55,7 +55,7 @@ def read_solution(given: str | Path, problem: FileProblem) -> Submission:
     if path.suffix == ".json":
         return _of_definition(path, problem)
     if path.suffix == ".txt":
-        return of_text(str(given), fenced(read_text(path)), problem)
+        return of_text(str(given), fenced(read_text(path))[0], problem)
     if task and task.format == "robust-kbench" and path.suffix in NATIVE and not path.with_suffix(".toml").exists():
         return _of_extension(path, task, problem.settings.device)
     if path.suffix == ".py" and task and task.format in ("gpumode", "tritonbench"):
@@ -64,10 +64,9 @@ def read_solution(given: str | Path, problem: FileProblem) -> Submission:
     return read_submission(given)
 
 
-def fenced(reply: str) -> str:
-    """Its first fenced block, or else all of it."""
-    block = re.search(r"^\s*```[^\n]*\n(.*?)(?:^```|\Z)", reply, re.DOTALL | re.MULTILINE)
-    return block[1] if block else reply
+def fenced(reply: str) -> list[str]:
+    """Its fenced blocks, or else all of it. The last may have been cut off."""
+    return re.findall(r"```[\w+]*[ \t\r]*\n(.*?)(?:^[ \t]*```|\Z)", reply, re.DOTALL | re.MULTILINE) or [reply]
 
 
 def of_text(name: str, source: str, problem: FileProblem) -> Submission:
