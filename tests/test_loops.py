@@ -1,14 +1,16 @@
 """Loops over time, rolled up again, against eager."""
 
+import dataclasses
 import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from subjects import SPECIAL, Subject, launches
+from subjects import CARD, DEVICE, SPECIAL, Subject, launches
 from torch import nn, randn
 
+from burnish.compiler.form import Form
 from burnish.graph.loops import find_loops
 
 pytestmark = pytest.mark.triton
@@ -147,8 +149,29 @@ def test_a_recurrent_layer_is_one_kernel_for_each_direction(name, dtype, monkeyp
         subject.assert_right(subject.tuned(lambda key, menu, place=place: menu.seeds[place if "loop" in key else 0]))
 
 
+SPREAD = {  # with the number of wavefronts on a card of 8 multiprocessors
+    "both directions": (*LAYERS["gru"][:2], 2),
+    "stacked": (lambda: nn.LSTM(13, 24, 3), [(4, 7, 13)], 1),
+    "too deep for one": (lambda: nn.GRU(5, 70, 3, bias=False, batch_first=True), [(2, 3, 5), (3, 2, 70)], 2),
+    "many rows, one step": (lambda: nn.LSTM(5, 16, 2), [(1, 21, 5)], 1),
+    "one row": (*LAYERS["unbatched rnn"][:2], 1),
+    "too wide for a loop": (lambda: nn.RNN(4, 300), [(2, 3, 4)], 1),
+}
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(zip(SPREAD, [torch.float32, torch.bfloat16, torch.float16] * 2)))
+def test_layers_are_spread_over_the_card(name, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    (make, shapes, fronts), card = SPREAD[name], dataclasses.replace(CARD, processors=8)
+    subject = Subject(make().to(dtype), *(randn(shape).to(dtype) for shape in shapes), card=card)
+    for place in (0, -1)[: 1 + (DEVICE != "cpu")]:
+        pick = lambda key, menu, place=place: menu.seeds[place if "wavefront" in key else 0]  # noqa: E731
+        candidate = subject.assert_right(subject.tuned(pick, Form(spreads=True)))
+        assert sum("wavefront" in kernel for kernel in launches(candidate)) == fronts
+
+
 def test_layers_that_no_loop_holds_stay_with_pytorch():
-    assert Subject(nn.GRU(4, 300), randn(3, 2, 4)).left_to_pytorch == ["gru"]
+    assert Subject(nn.GRU(4, 600), randn(3, 2, 4)).left_to_pytorch == ["gru"]
 
 
 def test_a_loop_whose_middle_is_read_stays_unrolled():

@@ -14,7 +14,17 @@ from burnish.graph.floor import work_of
 from burnish.graph.rewrites.einsum import as_matmul
 from burnish.judge.draws import TRIALS
 
+
+def grown(x, dims=(1, 1, 1), turn=1):
+    pieces, y = [x], x
+    for dim in dims:
+        pieces.append(y.tanh().mean(dim, keepdim=True).expand_as(x))
+        y = torch.cat(pieces[::turn], dim)
+    return y
+
+
 REWRITTEN = {
+    "extend_concatenation": lambda: (grown, randn(2, 3, 5)),
     "sort_scatter": lambda: (
         With(lambda to, x: x[:4].index_add(0, to, x), nn.Parameter(torch.randint(4, (30,)), False)),
         randn(30, 5),
@@ -40,6 +50,7 @@ REWRITTEN = {
     "channels_last": lambda: (normed(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), randn(2, 3, 9, 9)),
 }
 DECLINED = {
+    "extend_concatenation": lambda: (lambda x: grown(x, turn=-1), randn(2, 3, 5)),
     "sort_scatter": lambda: (lambda x, to: x[:4].index_add(0, to, x), randn(30, 5), torch.randint(4, (30,))),
     "slice_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: y.softmax(1)[:, -1]), randn(7, 5, 9)),
     "sum_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: (y * y.flip(1)).sum(1)), randn(70, 9)),
@@ -389,3 +400,11 @@ def test_an_einsum_is_taken_for_a_matmul_only_if_it_is_one():
             torch.testing.assert_close(left @ right, torch.einsum(equation, *operands))
             found += 1
     assert found > 20
+
+
+def test_a_concatenation_that_grows_stays_in_our_kernels():
+    subject = Subject(lambda x: grown(x, [1] * 11), randn(2, 3, 5))
+    assert subject.left_to_pytorch == ["cat"] * 4
+    subject.rewrite(rewrites.REWRITES["extend_concatenation"])
+    assert subject.left_to_pytorch == []
+    subject.assert_right()

@@ -16,7 +16,9 @@ from burnish.compiler.lowering.packings import Geometry, packings, walking_packi
 from burnish.compiler.product import as_product
 from burnish.compiler.recurrence import Recurrence, lower_loop
 from burnish.compiler.scheduling import Menu, Schedule, Scheduler
+from burnish.compiler.skeletons.wavefront import Wavefront
 from burnish.compiler.streams import Unfit
+from burnish.compiler.wavefronts import lower_wavefronts
 from burnish.compiler.windows import sliding_axes
 from burnish.device.cards import Card
 from burnish.graph import expansions, layouts
@@ -25,6 +27,8 @@ from burnish.graph.graph import Graph, Names, Node, rename
 from burnish.graph.loops import LAYERS, Loop, find_loops
 from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate, digest
+
+Step = Node | Program | Recurrence | Wavefront
 
 
 class Coverage:
@@ -80,7 +84,7 @@ class RegionCompiler:
     def __init__(self, graph: Graph, card: Card, tf32: tuple[bool, bool] = (False, False)) -> None:
         self.graph, self.card = _safely_named(graph), card
         self.tf32 = tf32
-        self._lowered: dict[Form, tuple[list[Node], list[Node | Program | Recurrence], Names]] = {}
+        self._lowered: dict[Form, tuple[list[Node], list[Step], Names]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         """A process that is sent the same compiler again still has what it lowered."""
@@ -94,7 +98,10 @@ class RegionCompiler:
         return next(iter(lowering.convolutions), None)
 
     def starts(self) -> Iterator[Choice]:
-        if self.graph.nodes[-1].op in LAYERS or any(find_loops(self.graph, self.graph.nodes)):
+        if self.graph.nodes[-1].op in LAYERS:
+            yield from map(Choice, [*filter(self._lowers, (Form(), Form(spreads=True)))] or [Form(spreads=True)])
+            return
+        if any(find_loops(self.graph, self.graph.nodes)):
             yield Choice()
             return
         convolves = any(node.op.startswith("conv") for node in self.graph.nodes) and self.convolution
@@ -115,24 +122,31 @@ class RegionCompiler:
         if others and any(node.op in CONTRACTIONS for node in self.graph.nodes):
             yield Choice(Form(library=True))
 
+    def _lowers(self, form: Form) -> bool:
+        try:
+            return bool(self._lower(form))
+        except Unsupported:
+            return False
+
     def _walks(self, form: Form) -> bool:
         return any(getattr(schedule, "rolls", False) for _, schedule in self.compile(Choice(form)).choice.schedules)
 
-    def _lower(self, form: Form) -> tuple[list[Node], list[Node | Program | Recurrence], Names]:
+    def _lower(self, form: Form) -> tuple[list[Node], list[Step], Names]:
         if form in self._lowered:
             return self._lowered[form]
         graph, names = self.graph, Names([*self.graph.names(), *reserved_names()])
         layout = cut(graph, lambda node: not (form.library and node.op in CONTRACTIONS))
         frozen = {*graph.weights, *(name for node in layout.prepared for name in node.outputs)}
         frozen = set(filter(graph.may_repack, frozen))
-        steps: list[Node | Program | Recurrence] = []
+        steps: list[Step] = []
         for step in layout.steps:
             if not isinstance(step, Region):
                 steps.append(step)
                 continue
             lowering = Lowering(graph, names, self.tf32, form.packing, form.walks)
             if step.nodes[-1].op in LAYERS:
-                steps += layers.lower_layers(step.nodes[-1], lowering, frozen)
+                given = layers.Layers.of(step.nodes[-1], lowering), lowering, frozen
+                steps += lower_wavefronts(*given, self.card) if form.spreads else layers.lower_layers(*given)
                 continue
             if loop := next(find_loops(graph, step.nodes), None):
                 steps += _with_loop(graph, step, loop, lowering, frozen)
@@ -160,6 +174,9 @@ class RegionCompiler:
                 continue
             if isinstance(step, Recurrence):
                 running.append(scheduler.loop_kernel(step))
+                continue
+            if isinstance(step, Wavefront):
+                running.append(scheduler.wavefront_kernel(step))
                 continue
             once, each_call = scheduler.kernels(step)
             preparing += once

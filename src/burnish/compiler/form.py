@@ -15,4 +15,5 @@ class Form:
     slides: bool = True  # whether windows get their own skeleton, or share kernels with reductions instead
     streams: bool = False  # whether chains of contractions share a kernel
     overlaps: bool = False  # whether each kernel starts before the one before it has ended
+    spreads: bool = False  # whether recurrent layers are spread over the card, as a wavefront
     walks: bool = False  # whether a convolution walks down its rows, and takes a pool with it

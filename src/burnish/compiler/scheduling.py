@@ -28,6 +28,7 @@ from burnish.compiler.skeletons import (
     stream_schedules,
     walk_schedules,
     walking,
+    wavefront,
     window,
     window_schedules,
 )
@@ -44,7 +45,15 @@ from burnish.device.cards import Card
 from burnish.graph.graph import Names
 from burnish.problem.sizes import largest, typical
 
-Schedule = RowsSchedule | ProductSchedule | WindowSchedule | StreamSchedule | SegmentSchedule | loop.LoopSchedule
+Schedule = (
+    RowsSchedule
+    | ProductSchedule
+    | WindowSchedule
+    | StreamSchedule
+    | SegmentSchedule
+    | loop.LoopSchedule
+    | wavefront.WavefrontSchedule
+)
 S = TypeVar("S", bound=Schedule)
 Lowered = tuple[list[Kernel], list[Stage]]
 """A group's kernels, and the stages that are left."""
@@ -105,6 +114,10 @@ class Scheduler:
         """The loops of one region are layers or directions, and so alike enough to share a schedule."""
         schedule = self._choose("steps (loop)", loop.schedules(recurrence, self.card), loop.neighbours)
         return loop.lower(recurrence, schedule)
+
+    def wavefront_kernel(self, front: wavefront.Wavefront) -> Kernel:
+        key, seeds = f"{front.extents.lanes} lanes (wavefront)", wavefront.schedules(front.extents, self.card)
+        return wavefront.lower(front, self._choose(key, seeds, wavefront.neighbours))
 
     @property
     def _streamed(self) -> set[Stage]:

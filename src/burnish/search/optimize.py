@@ -1,6 +1,7 @@
 """One problem, from start to result. The original and `torch.compile` are candidates too."""
 
 import contextlib
+import functools
 import math
 import re
 import time
@@ -76,7 +77,6 @@ def optimize(
         # On the CPU that would disturb the timings.
         side_by_side = workshop.device != "cpu" and not survey.crowded
         referee = stack.enter_context(workshop.judge(problem)) if side_by_side else judge
-        compiling = threads.submit(_compile_baselines, referee, against, baseline_seconds) if side_by_side else None
         result = Result(
             problem=problem.name,
             machine=workshop.machine,
@@ -85,6 +85,8 @@ def optimize(
             constants=pack_constants(survey.constants),
             budget=budget,
         )
+        compile_all = functools.partial(_compile_baselines, result, referee, against, baseline_seconds)
+        compiled = threads.submit(compile_all).result if side_by_side else compile_all
         if survey.graph is None:
             result.notes.append(f"No kernels were generated, because {survey.obstacle}.")
         else:
@@ -109,7 +111,7 @@ def optimize(
         if side_by_side:
             judge.close()
         progress("compiling the baselines")
-        result.failures = compiling.result() if compiling else _compile_baselines(referee, against, baseline_seconds)
+        compiled()
         progress("timing against the baselines")
         try:
             _decide(result, referee, [name for name in against if name not in result.failures], profiled, survey.graph)
@@ -128,15 +130,15 @@ def _refuse_if_too_large(graph: Graph, budget: float) -> None:
         )
 
 
-def _compile_baselines(judge: Judge, names: Sequence[str], seconds: float) -> dict[str, str]:
-    """Why each that failed did."""
-    failures: dict[str, str] = {}
+def _compile_baselines(result: Result, judge: Judge, names: Sequence[str], seconds: float) -> None:
     for name in names:
-        if failures.get(baselines.COMPILE, "").startswith("timed out"):
-            failures[name] = f"not tried: it does more than {baselines.COMPILE}, which timed out"
+        start = time.monotonic() - judge.waited
+        if result.failures.get(baselines.COMPILE, "").startswith("timed out"):
+            result.failures[name] = f"not tried: it does more than {baselines.COMPILE}, which timed out"
         elif verdict := judge.compile_baseline(name, seconds):
-            failures[name] = f"{verdict.outcome}: {verdict.reason}"
-    return failures
+            result.failures[name] = f"{verdict.outcome}: {verdict.reason}"
+        elif name != baselines.EAGER:
+            result.compile_seconds[name] = time.monotonic() - judge.waited - start
 
 
 def _verified_plan(planner: Planner, patience: float) -> tuple[Candidate | None, Verdict | None]:

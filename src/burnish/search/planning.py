@@ -35,8 +35,6 @@ FP32_ERROR = 2e-6
 """A convolution that is further off than this, relative to its result, has used TF32."""
 SHORT_KERNEL = 100e-6
 """Seconds. Between longer kernels the gaps do not count."""
-ALWAYS_PAY = [rule.__name__ for rule in (rewrites.drop_dead_work, rewrites.sort_scatter, rewrites.merge_siblings)]
-"""With generated kernels, whatever PyTorch's calls make of them."""
 LONG_PLAN, MAX_FOR_INDUCTOR = 8, 3
 """Regions."""
 
@@ -164,7 +162,7 @@ class Planner:
         if workshop.generates:
             if layout and sum(node.op.startswith("conv") for node in changed.nodes) == 1:
                 return False  # it converts its own input, and no other is there to gain
-            if name in ALWAYS_PAY:
+            if name in rewrites.ALWAYS_PAY:
                 return True
             ceilings = workshop.ceilings(self.judge)
             before, after = (

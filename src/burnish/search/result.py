@@ -82,6 +82,7 @@ class Result(BaseModel):
     constants: str | None = None  # see `pack_constants`
     timings: dict[str, Timing] = {}  # of the baselines and of `OURS`, in one race
     failures: dict[str, str] = {}  # baselines that could not be had
+    compile_seconds: dict[str, float] = {}  # of the others, without their waits for the card
     work: Work | None = None
     ceilings: Ceilings | None = None
     floor: float | None = None

@@ -214,7 +214,7 @@ class Emitter(Builder):
                 return self.scan_block(expr)
         raise AssertionError(f"{expr} has no value in this block")
 
-    def _address(self, load: Load) -> tuple[Tile, Tile | None]:
+    def address(self, load: Load) -> tuple[Tile, Tile | None]:
         pointer, guard = self.parameter(load.tensor), in_bounds(load)
         masks = [self.mask(load.offset.axes), None if isinstance(guard, Const) and guard.value else self.tile(guard)]
         if load.offset.terms or load.offset.constant:
@@ -223,7 +223,7 @@ class Emitter(Builder):
 
     def load(self, load: Load, suffix: str = "", options: str = "") -> Tile:
         """Elements that are masked, or outside the tensor, read as zero."""
-        (pointer, mask), zero = self._address(load), 0.0 if load.tensor.meta.dtype == torch.float8_e4m3fn else 0
+        (pointer, mask), zero = self.address(load), 0.0 if load.tensor.meta.dtype == torch.float8_e4m3fn else 0
         if self.read_once is not None and self.read_once <= load.axes and not load.children:
             options += ', eviction_policy="evict_first"'
         form, operands = (f"tl.load({{}}, {{}}, {zero}", (pointer, mask)) if mask else ("tl.load({}", (pointer,))
@@ -231,7 +231,7 @@ class Emitter(Builder):
 
     def store(self, place: Load, value: Expr, accumulates: bool = False, masks: Sequence[Tile] = ()) -> None:
         tile = self.tile(value)  # the store rounds it to the tensor's dtype
-        pointer, mask = self._address(place)
+        pointer, mask = self.address(place)
         mask = self._all([*masks, *([mask] if mask else [])])
         function, options = ("tl.atomic_add", ', sem="relaxed"') if accumulates else ("tl.store", "")
         self.effect(f"{function}({{}}, {{}}{', {}' * bool(mask)}{options})", pointer, tile, *([mask] if mask else []))

@@ -219,6 +219,14 @@ def join_columns(columns: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def split_gates(x: tl.tensor, GATES: tl.constexpr) -> tl.tuple:
+    """x[0::GATES], x[1::GATES] and so on, each as one column."""
+    return split_columns(
+        x.reshape(x.shape[0] // GATES, GATES, x.shape[1]).permute(0, 2, 1).reshape(x.numel // GATES, GATES)
+    )
+
+
+@triton.jit
 def every_column(x: tl.tensor, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """x[:, FIRST::STEP], padded with anything. A thread holds pairs of columns, so halving moves nothing."""
     if STEP % 2 == 0:
@@ -310,3 +318,23 @@ def wait_for_all(counter_ptr: tl.tensor, COUNT: tl.constexpr, EARLY: tl.constexp
         arrived = tl.atomic_add(counter_ptr, 1, sem="acq_rel") + 1
         while arrived < COUNT:
             arrived = tl.atomic_add(counter_ptr, 0, sem="acquire")
+
+
+@triton.jit
+def never_blank(words: tl.tensor) -> tl.tensor:
+    """The bits of the same floats, but for one NaN, which becomes another."""
+    return tl.where(words == -1, words - 1, words)
+
+
+@triton.jit
+def awaited(pointers: tl.tensor, mask: tl.tensor | None) -> tl.tensor:
+    """Read words again until none is blank. Each says by itself that it has arrived, so there is no flag or fence.
+
+    The interpreter runs programs one by one: there the kernel is launched again for each step instead.
+    """
+    other: tl.constexpr = None if mask is None else 0
+    words = tl.load(pointers, mask, other, volatile=True)
+    if not INTERPRETED:
+        while tl.max((words == -1).to(tl.int32)) > 0:
+            words = tl.load(pointers, mask, other, volatile=True)
+    return words

@@ -24,7 +24,7 @@ def _intrinsics() -> dict[str, str]:
     for node in ast.parse(text).body:
         if isinstance(node, ast.FunctionDef):
             source = "\n".join(lines[node.decorator_list[0].lineno - 1 : node.end_lineno])
-            found[node.name] = re.sub(r": tl\.(tensor|tuple)| -> [\w.]+", "", source)
+            found[node.name] = re.sub(r": tl\.(tensor|tuple)( \| None)?| -> [\w.]+", "", source)
         elif isinstance(node, ast.Assign):
             found[ast.unparse(node.targets[0])] = lines[node.lineno - 1]
     return found

@@ -34,6 +34,8 @@ CELLS: dict[str, Cell] = {
     "rnn_tanh": lambda from_input, from_state, h: ((from_input + from_state).tanh(),),
     "rnn_relu": lambda from_input, from_state, h: ((from_input + from_state).relu(),),
 }
+KEEPS_SUMS_APART = ("gru",)
+"""The other cells use only the sum of the two products."""
 
 
 def step(

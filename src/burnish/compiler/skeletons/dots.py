@@ -65,9 +65,9 @@ class DotEmitter(Emitter):
                 if across and whole and not find(Reduce, *reduce.state) and self.recall(load) is None:
                     self.remember(load, self.define("by_rows({})", self.tile(load), name=load.tensor.name))
 
-    def _address(self, load: Load) -> tuple[Tile, Tile | None]:
+    def address(self, load: Load) -> tuple[Tile, Tile | None]:
         """Vectors are read again for each tile. Kept from one to the next, like weights, they would fill registers."""
-        pointer, mask = super()._address(load)
+        pointer, mask = super().address(load)
         moves = pointer.dims == {1} and pointer.depth < self.anchor.depth
         return self.define("{0}", pointer, self.anchor, hint="address") if moves else pointer, mask
 

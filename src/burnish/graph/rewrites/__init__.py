@@ -8,6 +8,7 @@ from burnish.graph.rewrites.chains import diagonal_as_scale, reorder_products
 from burnish.graph.rewrites.dead import drop_dead_work
 from burnish.graph.rewrites.driver import apply
 from burnish.graph.rewrites.editor import Rewrite
+from burnish.graph.rewrites.joins import extend_concatenation
 from burnish.graph.rewrites.maxima import merge_max_pools
 from burnish.graph.rewrites.norms import factor_low_rank_norm
 from burnish.graph.rewrites.resampling import pool_into_convolution, upsample_into_convolution
@@ -18,12 +19,15 @@ from burnish.graph.rewrites.slices import slice_before_product
 from burnish.graph.rewrites.sums import sum_before_product
 from burnish.graph.rewrites.weights import channels_last, fold_batch_norm, fold_input_scales, fold_scales
 
-__all__ = ["REWRITES", "apply", "channels_last", "drop_dead_work", "merge_siblings", "sort_scatter", "split_norm"]
+__all__ = ["ALWAYS_PAY", "REWRITES", "apply", "channels_last", "merge_siblings", "sort_scatter", "split_norm"]
 
+ALWAYS_PAY = [rule.__name__ for rule in (drop_dead_work, extend_concatenation, sort_scatter, merge_siblings)]
+"""With generated kernels, whatever PyTorch's calls make of them."""
 REWRITES: dict[str, Rewrite] = {
     rule.__name__: rule
     for rule in (  # each may expose work for those after it
         drop_dead_work,
+        extend_concatenation,
         merge_max_pools,
         diagonal_as_scale,
         slice_before_product,
