@@ -16,6 +16,9 @@ from burnish.errors import BurnishError
 from burnish.problem.candidate import Candidate, digest
 
 _SOURCES = (".py", ".cu", ".cuh", ".h", ".hpp", ".cpp", ".cc", ".c", ".inl", ".ptx", ".cubin")
+CUDA_CONSTANT = re.compile(
+    r"(?:#\s*define\s+|\bconst(?:expr)?\s(?:[\w ]{1,40}?\s)?)(\w+)(?:\s*=\s*|[ \t]+)(\d+)(?=[ \t]*(?:;|//|$))", re.M
+)
 
 
 class _Strict(BaseModel):
@@ -94,7 +97,7 @@ def read_submission(given: str | Path) -> Submission:
             launches = validated(LaunchDescription, tomllib.loads(_read(beside).decode()), str(beside))
         except ValueError as error:
             raise BurnishError(f"{beside} is not valid TOML: {error}.") from error
-        files = _with_siblings(path, launches.constraints)
+        launches, files = _with_constants(launches, source), _with_siblings(path, launches.constraints)
         return Submission(
             name=name, form="cuda", files=files, main=path.name, launches=launches, constraints=launches.constraints
         )
@@ -103,6 +106,14 @@ def read_submission(given: str | Path) -> Submission:
     constraints = _declared(source, path)
     files = _with_siblings(path, constraints)
     return Submission(name=name, form="python", files=files, main=path.name, entry=entry, constraints=constraints)
+
+
+def _with_constants(launches: LaunchDescription, source: bytes) -> LaunchDescription:
+    """Its expressions may name the file's constants, so that a grid follows a tile when the tuner changes it."""
+    code = re.sub(r"//.*|/\*(?s:.*?)\*/", "", source.decode(errors="replace").replace("\r", ""))
+    used = set(re.findall(r"\w+", launches.model_dump_json())) - launches.buffers.keys()
+    constants = {name: value for name, value in CUDA_CONSTANT.findall(code) if name.isupper() and name in used}
+    return launches.model_copy(update={"buffers": constants | launches.buffers})
 
 
 M = TypeVar("M", bound=BaseModel)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from burnish.problem.draft import Draft
+from burnish.problem.submission import CUDA_CONSTANT
 
 _TUNABLE = re.compile(r"(?i:\w*(BLOCK|TILE|CHUNK|THREAD|WARPS|STAGES|UNROLL|VEC|GROUP_|SPLIT|_PER_)\w*)|B[MNK]")
-_IN_CUDA = re.compile(r"(?:#\s*define\s+(\w+)\s+|\bconst(?:expr)?\s+[\w ]+?\s(\w+)\s*=\s*)(\d+)(?=\s*(?:;|//|$))", re.M)
 _BLOCK = re.compile(r"^\s*block\s*=\s*\[\s*(\d+)\s*\]", re.M)
 _DEFAULT_WARPS = 4
 
@@ -93,8 +93,8 @@ def _declared(draft: Draft) -> dict[str, list[int]]:
 
 
 def _in_cuda(file: str, text: str) -> Iterator[tuple[str, int, Place]]:
-    for match in _IN_CUDA.finditer(text):
-        yield match[1] or match[2], int(match[3]), Place(file, *match.span(3))
+    for match in CUDA_CONSTANT.finditer(text):
+        yield match[1], int(match[2]), Place(file, *match.span(2))
 
 
 def _in_python(file: str, text: str) -> Iterator[tuple[str, int, Place]]:
