@@ -14,10 +14,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from burnish import __version__
 from burnish.agent.desk import Desk, desk_for
-from burnish.cli import shared
+from burnish.cli import optimize, shared
 from burnish.errors import BurnishError
 from burnish.package import writer
-from burnish.problem.draft import LARGEST, Draft
+from burnish.problem.draft import LARGEST, Draft, OwnKernel
 from burnish.report.tables import markdown
 from burnish.search import budget
 from burnish.store.lessons import Lessons
@@ -45,6 +45,7 @@ class Options(BaseModel):
     device: str | None = None
     precision: shared.PrecisionName = shared.PrecisionName.DEFAULT
     domain: list[str] = []
+    start_from: str | None = Field(default=None, description="The user's own kernel, as --from takes it")
     budget: str = Field(default=budget.DEFAULT, description="For the compiler's own search")
 
 
@@ -58,13 +59,15 @@ class Tools:
 
     def _desk(self, problem: str, options: Options) -> Desk:
         settings = shared.settings(options.device, options.dtype, options.eval, options.precision, options.domain)
-        task = shared.problem(problem, options.set, settings, options.dynamic)
-        key = task, task.content_key(), options.budget
+        own = OwnKernel.read(options.start_from, settings.device) if options.start_from else None
+        given = None if problem == options.start_from else problem
+        task = optimize.problem_or_kernel(given, own, options.set, settings, options.dynamic)
+        key = task, task.content_key(), options.budget, own
         if self.open is None or self.open[0] != key:
             self.open = None
             self.stack.close()
             progress = functools.partial(setattr, self, "doing")
-            self.open = key, self.stack.enter_context(desk_for(task, options.budget, progress, self.sandbox))
+            self.open = key, self.stack.enter_context(desk_for(task, options.budget, progress, self.sandbox, own))
         return self.open[1]
 
     def _start(self, problem: str, options: Options | None, seconds: float, work: Callable[[Desk], Answer]) -> Answer:
@@ -123,12 +126,7 @@ class Tools:
         self, problem: str, region: str | None = None, options: Options | None = None, seconds: Wait = 20
     ) -> Answer:
         """What has been tried, and how it did."""
-
-        def work(desk: Desk) -> Answer:
-            targets = desk.targets([region]) if region else desk.worked_on()
-            return {"attempts": [entry for target in targets for entry in desk.history(target)]}
-
-        return self._start(problem, options, seconds, work)
+        return self._start(problem, options, seconds, lambda desk: desk.history([region] if region else None))
 
     def lessons(self) -> Answer:
         """What paid on earlier problems."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from burnish.agent import prompts
 from burnish.agent.sequel import campaign_on, finish
 from burnish.errors import BurnishError
 from burnish.keys import redacted
-from burnish.problem.draft import Draft
+from burnish.problem.draft import Draft, OwnKernel
 from burnish.problem.python_file import FileProblem
 from burnish.search import budget
 from burnish.search.attempts import Attempt
@@ -21,7 +22,7 @@ from burnish.search.optimize import key_of, reuse_or_optimize
 from burnish.search.planning import Progress
 from burnish.search.result import COMPILER, OURS, TUNER, USER, Result
 from burnish.search.strategies import Step
-from burnish.search.targets import Target
+from burnish.search.targets import WHOLE, Target
 from burnish.search.variation import tune
 from burnish.search.workshop import Workshop
 
@@ -56,9 +57,6 @@ class Desk:
         site = self.campaign.site
         return [site.target(name) for name in dict.fromkeys(names)] if names else site.likeliest()
 
-    def worked_on(self) -> list[Target]:
-        return self.campaign.worked_on()
-
     def fetch(self, target: Target, ending: str, attempt: int | None = None) -> dict[str, str]:
         """The files of a workspace, with the best kernel so far or with that attempt's."""
         lineage = self.campaign.lineage(target)
@@ -75,7 +73,7 @@ class Desk:
     def target_of(self, draft: Draft, region: str | None) -> Target:
         """The one that is named, or that its header names."""
         header = _HEADER.search(draft.files[draft.main])
-        if not (name := region or (header and header[1])):
+        if not (name := region or (header and header[1]) or (self.campaign.site.kernel and WHOLE)):
             raise BurnishError(f"Which region is {draft.main} for? Give one, or keep the first line that fetch wrote.")
         return self.campaign.site.target(name)
 
@@ -85,6 +83,7 @@ class Desk:
         """Its verdict, and those on the settings of its knobs that were tried in `tuning` seconds."""
         if author in (COMPILER, TUNER, USER) or not author.strip():
             raise BurnishError(f"{author!r} cannot be an author. Give the name of the model or the agent.")
+        draft = draft.in_place_of(target.start) if target.is_users else draft
         lineage, text = self.campaign.lineage(target), draft.files[draft.main]
         header, noted = _HEADER.search(text), _IDEA.search(text)
         parent = lineage.attempts.get(int(header[2] or 0), lineage.start) if header else lineage.start
@@ -93,23 +92,29 @@ class Desk:
         new.idea = redacted(idea or (noted[1] if noted else ""))[:400]
         attempt = lineage.twin(new) or self.campaign.add(target, self.campaign.save(target, new))
         known = set(lineage.attempts)
+        if target.is_users and not lineage.start.findings:  # which its gain is reckoned from
+            self.campaign.judge(target, lineage.start)
         self.campaign.judge(target, attempt)
         if tuning:
             tune(self.campaign, target, tuning)
         tuned = (own for own in lineage if own.id not in known and own.findings)
         return [_entry(target, own, detailed=own is attempt) for own in (attempt, *tuned)]
 
-    def history(self, target: Target) -> list[dict[str, Any]]:
-        return [_entry(target, attempt) for attempt in self.campaign.lineage(target)]
+    def history(self, names: Sequence[str] | None, exchanges: bool = False) -> dict[str, Any]:
+        targets = self.targets(names) if names else self.campaign.worked_on()
+        found = {"attempts": [_entry(target, own) for target in targets for own in self.campaign.lineage(target)]}
+        if exchanges:
+            recorded = (own for target in targets for own in self.campaign.journal.exchanges(target.task))
+            found["exchanges"] = [own.model_dump() for own in recorded]
+        return found
 
     def export(self) -> Result:
         """The compiler's result with whichever kernels pass and win again, as part of the whole model."""
-        targets = self.worked_on()
+        start, targets = time.monotonic(), self.campaign.worked_on()
         for target in targets:
-            for attempt in self.campaign.lineage(target):
-                if not attempt.findings and attempt.kind != "start":  # judged on another machine, or not yet
-                    self.campaign.judge(target, attempt)
-        return finish(self.campaign, conclude(self.campaign, targets))
+            for attempt in self.campaign.lineage(target).unjudged:  # or judged on another machine
+                self.campaign.judge(target, attempt)
+        return finish(self.campaign, conclude(self.campaign, targets), start)
 
 
 def _entry(target: Target, attempt: Attempt, detailed: bool = False) -> dict[str, Any]:
@@ -123,11 +128,13 @@ def _entry(target: Target, attempt: Attempt, detailed: bool = False) -> dict[str
 
 
 @contextlib.contextmanager
-def desk_for(problem: FileProblem, search: str, progress: Progress, sandbox: bool = True) -> Iterator[Desk]:
+def desk_for(
+    problem: FileProblem, search: str, progress: Progress, sandbox: bool = True, kernel: OwnKernel | None = None
+) -> Iterator[Desk]:
     """The compiler searches first, with the budget `search`, unless the store has its result."""
     seconds = budget.seconds(search)
     Rules(sandbox=sandbox).validate(problem.settings.device)
     with Workshop(problem.settings.device) as workshop:
         result = reuse_or_optimize(problem, key_of(problem), workshop, seconds, progress)
-    with campaign_on(problem, problem.content_key(), result, progress, sandbox) as campaign:
+    with campaign_on(problem, problem.content_key(), result, progress, sandbox, kernel) as campaign:
         yield Desk(problem, campaign)

@@ -10,6 +10,7 @@ from burnish.problem.draft import Draft, difference
 from burnish.problem.screening import MODULES
 from burnish.search.attempts import Attempt, Lineage
 from burnish.search.campaign import Campaign
+from burnish.search.result import COMPILER
 from burnish.search.strategies import Step
 from burnish.search.targets import Target
 
@@ -28,7 +29,8 @@ _ON_A_GPU = "Write Triton, with PyTorch's library calls where those are better, 
 _ON_A_CPU = "There is no GPU. Write PyTorch: Triton and CUDA cannot be timed here."
 _CUDA = """\
 CUDA C++ is compiled by NVRTC, with no host code and no PyTorch headers. It comes as kernel.cu, with kernel.toml \
-to say how to launch it. Strings there are Python expressions over the inputs and weights, with `torch` and `cdiv`:
+to say how to launch it. Strings there are Python expressions over the inputs, the weights and the file's constants \
+(such as `constexpr int TILE = 64;`, which the tuner will vary), with `torch` and `cdiv`:
 
 ```toml
 returns = ["out"]
@@ -96,9 +98,8 @@ def _joined(sections: dict[str, str]) -> str:
 
 def _fence(text: str, suffix: str) -> str:
     marks = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return (
-        f"{marks}{ {'.py': 'python', '.toml': 'toml', '.diff': 'diff'}.get(suffix, 'cuda') }\n{text.rstrip()}\n{marks}"
-    )
+    language = {".py": "python", ".toml": "toml", ".diff": "diff"}.get(suffix, "cuda")
+    return f"{marks}{language}\n{text.rstrip()}\n{marks}"
 
 
 def _bullets(lines: Iterable[str]) -> str:
@@ -174,6 +175,8 @@ def standing(target: Target, attempt: Attempt) -> str:
         where = f"with {list(target.shapes)[len(attempt.findings) - 1]}, " if len(attempt.findings) > 1 else ""
         remedies = [note for note in finding.notes if "CONSTRAINTS" not in note]
         return " ".join([f"did not pass ({finding.outcome}): {where}{finding.reason.rstrip('.')}.", *remedies])
+    if attempt.author == COMPILER:
+        return "is the compiler's best."
     if not attempt.speedups:
         return "is right, but could not be timed."
     if len(attempt.speedups) == 1:
@@ -199,9 +202,8 @@ def _relatives(target: Target, lineage: Lineage, parent: Attempt, draft: Draft) 
 
 def _instruction(step: Step) -> str:
     if step.kind == "repair":
-        what = "Repair the kernel from the verdict in the profile." + f" Keep to its idea: {step.idea}" * bool(
-            step.idea
-        )
+        what = "Repair the kernel from the verdict in the profile."
+        what += f" Keep to its idea: {step.idea}" * bool(step.idea)
     elif step.idea:
         what = f"Implement this idea: {step.idea}"
     else:

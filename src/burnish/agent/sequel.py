@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from burnish.agent.writers import AgentWriter, ModelWriter
 from burnish.errors import BurnishError
 from burnish.keys import redacted
 from burnish.problem.candidate import digest
-from burnish.problem.draft import Draft
+from burnish.problem.draft import OwnKernel
 from burnish.problem.problem import Problem
 from burnish.search import budget
 from burnish.search.campaign import KEPT_PROBLEMS, Campaign
@@ -30,19 +29,21 @@ ATTEMPT_SECONDS = 150.0
 
 @contextlib.contextmanager
 def campaign_on(
-    problem: Problem, key: str, result: Result, progress: Progress, sandbox: bool = True, kernel: Draft | None = None
+    problem: Problem, key: str, result: Result, progress: Progress, sandbox: bool, kernel: OwnKernel | None
 ) -> Iterator[Campaign]:
+    """`result` is the compiler's, and `key` stands for the problem's content."""
     with Checker(problem.settings.device, progress, KEPT_PROBLEMS) as checker:
         site = Site(problem, result.model_copy(deep=True), checker, key, kernel)
         with site.folder:
             yield Campaign(site, Rules(sandbox=sandbox, timeout=ATTEMPT_SECONDS), progress)
 
 
-def finish(campaign: Campaign, result: Result) -> Result:
+def finish(campaign: Campaign, result: Result, start: float) -> Result:
     """Kept for reports, under a key that no search asks for."""
-    workshop = campaign.workshop
-    key = digest(campaign.site.key, workshop.identity, "sequel")
-    workshop.store.save_run(key, [], redacted(result.model_dump_json()))
+    result.seconds = result.seconds * (not result.from_store) + time.monotonic() - start
+    result.from_store = False
+    key = digest(campaign.site.key, campaign.workshop.identity, "sequel")
+    campaign.workshop.store.save_run(key, [], redacted(result.model_dump_json()))
     return result
 
 
@@ -56,44 +57,30 @@ class Continuation:
         self.writer: ModelWriter | AgentWriter | None = AgentWriter(options.agent) if options.agent else None
         if self.client:
             self.writer = ModelWriter(self.client, options.parallel)
-        self.kernel = Draft.read(kernel) if kernel else None
-        self.kernel_folder = Path(kernel).parent if kernel else None
-        if self.kernel and device == "cpu" and (self.kernel.is_cuda or re.search(r"@triton\.", self.kernel.text)):
-            raise BurnishError(f"{kernel} can be timed only on a GPU. `burnish check` checks Triton without one.")
+        self.kernel = OwnKernel.read(kernel, device) if kernel else None
 
     def run(self, problem: Problem, key: str, result: Result, progress: Progress) -> Result:
-        """`result` is the compiler's, and `key` stands for the problem's content."""
-        options, start = self.options, time.monotonic()
+        options, client, start = self.options, self.client, time.monotonic()
         with campaign_on(problem, key, result, progress, options.sandbox, self.kernel) as campaign:
             try:
                 targets = campaign.site.likeliest()
             except BurnishError as error:
                 return result.model_copy(update={"notes": [*result.notes, str(error)]})
-            if options.replay:
-                targets = _recorded(campaign)
+            # What earlier runs and agents found counts too, though it be on other regions.
+            targets = _recorded(campaign) if options.replay else list(dict.fromkeys(targets + campaign.worked_on()))
             deadline = time.monotonic() + budget.seconds(options.budget)
             strategy, steps = STRATEGIES[options.strategy], options.max_steps or math.inf
             loop = Loop(campaign, targets, self.writer, strategy, deadline, steps, tunes=not options.replay)
             loop.run()
-            if self.client and self.client.refusal and not self.client.meter.requests:
-                raise BurnishError(f"{self.client.refusal}. The compiler's result is in the store.")
-            result = conclude(campaign, loop.targets, self.kernel_folder)
-            assert result.sequel is not None
-            if self.client:
-                meter = self.client.meter
-                result.sequel.requests, result.sequel.tokens, result.sequel.cost = (
-                    meter.requests,
-                    meter.tokens,
-                    meter.cost,
-                )
+            if client and client.refusal and not client.meter.requests:
+                raise BurnishError(f"{str(client.refusal).rstrip('.')}. The compiler's result is in the store.")
+            result = conclude(campaign, loop.targets)
+            if client and result.sequel:
+                result.sequel = result.sequel.model_copy(update=client.meter.totals())
             result.notes += [f"The search ended because {loop.ended.rstrip('.')}."] * bool(loop.ended)
-            if waiting := sum(
-                not own.findings and own.kind != "start" for t in loop.targets for own in campaign.lineage(t)
-            ):
-                result.notes.append(f"{waiting} attempts are in the store, and will be judged when this is run again.")
-            result.seconds = result.seconds * (not result.from_store) + time.monotonic() - start
-            result.from_store = False
-            return finish(campaign, result)
+            if waiting := sum(len(campaign.lineage(target).unjudged) for target in loop.targets):
+                result.notes.append(f"Attempts left to judge when this is run again: {waiting}.")
+            return finish(campaign, result, start)
 
 
 def _recorded(campaign: Campaign) -> list[Target]:

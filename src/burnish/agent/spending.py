@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from burnish.search.variation import Finished
 
@@ -30,6 +31,10 @@ class Meter:
     @property
     def cost(self) -> float | None:
         return self.dollars if self.price else None
+
+    def totals(self) -> dict[str, Any]:
+        """As fields of a `Sequel`."""
+        return {"requests": self.requests, "tokens": self.tokens, "cost": self.cost}
 
     def __str__(self) -> str:
         return f"{self.tokens:,} tokens" + (f", ${self.dollars:.2f}" if self.price else "")

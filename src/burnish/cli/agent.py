@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from burnish.cli import check, optimize, shared
+from burnish.cli import check, formats, optimize, shared
 from burnish.errors import BurnishError
 from burnish.search import budget as budgets
 
@@ -27,6 +27,7 @@ Only that command's verdict counts."""
 def _opener(
     problem: Annotated[str, typer.Argument(help="A Python file that defines Model and get_inputs().")],
     budget: Annotated[str, typer.Option(help="For the compiler, if the store has no result.")] = budgets.DEFAULT,
+    kernel: optimize.From = None,
     overrides: shared.Overrides = None,
     dynamic: optimize.Dynamic = None,
     dtype: shared.Dtype = None,
@@ -39,9 +40,12 @@ def _opener(
     @contextlib.contextmanager
     def opened() -> Iterator["Desk"]:
         from burnish.agent.desk import desk_for
+        from burnish.problem.draft import OwnKernel
 
-        task = shared.problem(problem, overrides, shared.settings(device, dtype, evaluate, precision, domains), dynamic)
-        with shared.progress_display() as progress, desk_for(task, budget, progress, not no_sandbox) as desk:
+        settings = shared.settings(device, dtype, evaluate, precision, domains)
+        own = OwnKernel.read(kernel, settings.device) if kernel else None
+        task = optimize.problem_or_kernel(None if problem == kernel else problem, own, overrides, settings, dynamic)
+        with shared.progress_display() as progress, desk_for(task, budget, progress, not no_sandbox, own) as desk:
             yield desk
 
     return opened
@@ -136,7 +140,7 @@ def submit(
                 shared.show(attempts_view([first | {"file": name}, *tuned]))
         result = desk.export() if output else None
     if result:
-        optimize.deliver(result, desk.problem, output, as_json, {"attempts": entries})
+        optimize.deliver(result, desk.problem, output, None, as_json, {"attempts": entries})
     elif as_json:
         shared.show_json({"attempts": entries})
     raise typer.Exit(0 if passed else 1)
@@ -153,24 +157,19 @@ def history(
     from burnish.report.attempts import attempts_view
 
     with opened() as desk:
-        targets = desk.targets(regions) if regions else desk.worked_on()
-        found = {"attempts": [entry for target in targets for entry in desk.history(target)]}
-        if exchanges:
-            recorded = (own for target in targets for own in desk.campaign.journal.exchanges(target.task))
-            found["exchanges"] = [own.model_dump() for own in recorded]
+        found = desk.history(regions, exchanges)
     shared.show_json(found) if as_json or exchanges else shared.show(attempts_view(found["attempts"]))
 
 
 @_step
-def export(opened: Opener, output: optimize.Output = None, as_json: shared.Json = False) -> None:
+def export(
+    opened: Opener, output: optimize.Output = None, home: formats.Format = None, as_json: shared.Json = False
+) -> None:
     """Check and race the whole model with the best kernels, and write it as a package."""
-    from burnish.package import writer
-
-    if output:
-        writer.replaceable_files(output)
     with opened() as desk:
+        optimize.admit(output, home, desk.problem)
         result = desk.export()
-    optimize.deliver(result, desk.problem, output, as_json)
+    optimize.deliver(result, desk.problem, output, home, as_json)
 
 
 def mcp(no_sandbox: check.NoSandbox = False) -> None:

@@ -48,6 +48,8 @@ def doctor(as_json: shared.Json = False) -> None:
         "Optimize for the CPU": "yes" if cpp else "yes, but without torch.compile, which needs a C++ compiler",
         "Sandbox for foreign code": f"no: {obstacle}" if (obstacle := sandbox.obstacle()) else "yes",
         "Check .cu files": "yes" if gpus and _installed("cuda-core") else "no: it needs a GPU, and cuda-core",
+        "Search with --llm": "yes" if _installed("pydantic-ai-slim") else "no: it needs the llm extra",
+        "Serve MCP": "yes" if _installed("mcp") else "no: it needs the mcp extra",
     }
     if as_json:
         shared.show_json(facts)

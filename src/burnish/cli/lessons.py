@@ -45,9 +45,8 @@ def listed(context: typer.Context, as_json: shared.Json = False) -> None:
 @app.command()
 def add(technique: str, bottleneck: Bottleneck = None, kinds: Kinds = None, gain: Gain = None) -> None:
     """Add one of your own."""
-    print(
-        f"Added lesson {_lessons().add(**_given(technique=technique, bottleneck=bottleneck, kinds=kinds, gain=gain))}."
-    )
+    number = _lessons().add(**_given(technique=technique, bottleneck=bottleneck, kinds=kinds, gain=gain))
+    print(f"Added lesson {number}.")
 
 
 @app.command()

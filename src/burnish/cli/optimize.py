@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from burnish.cli import check, shared
+from burnish.cli import check, formats, shared
 from burnish.errors import BurnishError
 from burnish.judge.workers import Nursery
 from burnish.search import budget as budgets
@@ -17,12 +18,14 @@ from burnish.search.llm import LLM, STRATEGY_NAMES, USUAL_COST
 
 if TYPE_CHECKING:
     from burnish.agent.sequel import Continuation
-    from burnish.problem.problem import Problem
+    from burnish.problem.draft import OwnKernel
+    from burnish.problem.problem import Problem, Settings
     from burnish.problem.python_file import FileProblem
     from burnish.search.live import Options
     from burnish.search.result import Result
 
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the result here, as a package.")]
+From = Annotated[str | None, typer.Option("--from", metavar="KERNEL", help="Start from your own file.py or file.cu.")]
 Dynamic = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=LOW..HIGH", help="A module constant that is a size, which may vary in that range."),
@@ -34,6 +37,7 @@ def optimize(
         str | None, typer.Argument(help="A Python file that defines Model and get_inputs(); hf:NAME; or timm:NAME.")
     ] = None,
     output: Output = None,
+    home: formats.Format = None,
     budget: shared.Budget = budgets.DEFAULT,
     target: Annotated[
         str | None, typer.Option(help="With no GPU, write untimed kernels for h100, a100, rtx4090...")
@@ -54,9 +58,7 @@ def optimize(
     llm_url: Annotated[str | None, typer.Option(metavar="URL", help="The server that has that model.")] = None,
     agent: Annotated[str | None, typer.Option(metavar="COMMAND", help="Go on with a coding agent.")] = None,
     replay: Annotated[bool, typer.Option("--replay", help="Judge the recorded attempts again, with no model.")] = False,
-    kernel: Annotated[
-        str | None, typer.Option("--from", metavar="KERNEL", help="Start from your own file.py or file.cu.")
-    ] = None,
+    kernel: From = None,
     task: Annotated[
         str | None, typer.Option(metavar="WORDS", help="Have the model write the problem file, for you to confirm.")
     ] = None,
@@ -87,60 +89,94 @@ def optimize(
         raise BurnishError("--task needs some words, --llm, and the name of a new problem file to write.")
     if not (problem or kernel):
         raise BurnishError("Give a problem file, or a kernel with --from.")
+    if train and home:
+        raise BurnishError("--train takes no --format. Its results are for the store.")
+    if train and dynamic:
+        raise BurnishError("--train takes no --dynamic. Its sizes vary as the backend's do, once they change.")
     nursery = Nursery()  # it imports PyTorch while this process does
     atexit.register(nursery.process.kill)  # in case it is never needed
 
     from burnish.agent.sequel import Continuation
-    from burnish.package import writer
-    from burnish.search import standalone
     from burnish.search.live import Options
     from burnish.search.optimize import key_of, reuse_or_optimize
     from burnish.search.workshop import Workshop
-    from burnish.store.store import Store
 
     seconds = budgets.seconds(budget)
     settings = shared.settings(device or ("cpu" if target else None), dtype, evaluate, precision, domains)
     sequel = Continuation(further, settings.device, kernel) if goes_on else None
-    if output and not train:
-        writer.replaceable_files(output)
     if sequel and task and problem:
         _confirmed(task, Path(problem), sequel)
-    if sequel and sequel.kernel and not problem:
-        found = shared.problem(standalone.problem_file(sequel.kernel, Store().home), overrides, settings, dynamic)
-        found = replace(found, name=Path(sequel.kernel.main).stem)
-    else:
-        found = shared.problem(problem or "", overrides, settings, dynamic)
-    if train and dynamic:
-        raise BurnishError("--train takes no --dynamic. Its sizes vary as the backend's do, once they change.")
+    found = problem_or_kernel(problem, sequel.kernel if sequel else None, overrides, settings, dynamic)
     if train:
         options = Options(budget=seconds, target=target, output=output, domains=settings.domains)
         return _for_training(found, replace(options, precision=settings.precision), as_json)
+    admit(output, home, found)
     with shared.progress_display() as progress:
         with Workshop(settings.device, target, nursery) as workshop:
             result = reuse_or_optimize(found, key_of(found), workshop, seconds, progress)
         if sequel:
             result = sequel.run(found, found.content_key(), result, progress)
-    deliver(result, found, output, as_json)
+    deliver(result, found, output, home, as_json, target=target)
     if result.sequel and result.sequel.start and not result.sequel.start.accepted and not result.sequel.patch:
         raise typer.Exit(1)
 
 
+def problem_or_kernel(
+    problem: str | None,
+    kernel: "OwnKernel | None",
+    overrides: list[str] | None,
+    settings: "Settings",
+    dynamic: list[str] | None,
+) -> "FileProblem":
+    """With no problem, the kernel is its own reference."""
+    from burnish.search import standalone
+    from burnish.store.store import Store
+
+    if problem or not kernel:
+        return shared.problem(problem or "", overrides, settings, dynamic)
+    found = shared.problem(standalone.problem_file(kernel.draft, Store().home), overrides, settings, dynamic)
+    return replace(found, name=Path(kernel.draft.main).stem)
+
+
+def admit(output: Path | None, home: formats.Home | None, problem: "FileProblem") -> None:
+    """Refuses, before the work, what could not be written after it."""
+    from burnish.package import writer
+
+    if home:
+        formats.admit(home, output, [problem])
+    elif output:
+        writer.replaceable_files(output)
+
+
 def deliver(
-    result: "Result", problem: "FileProblem", output: Path | None, as_json: bool, more: dict[str, Any] | None = None
+    result: "Result",
+    problem: "FileProblem",
+    output: Path | None,
+    home: formats.Home | None,
+    as_json: bool,
+    more: dict[str, Any] | None = None,
+    target: str | None = None,
 ) -> None:
     from burnish.package import writer
     from burnish.report import tables
+    from burnish.search.workshop import Workshop
 
-    if output:
-        writer.write(output, problem.settings, problem, result, tables.markdown(result))
+    package, written = None if home else output, []
+    if package:
+        writer.write(package, problem.settings, problem, result, tables.markdown(result))
+    elif home and output:
+        with Workshop(problem.settings.device, target) as workshop:
+            written = [str(path) for path in formats.write(home, output, problem, result, workshop)]
     if as_json:
-        shared.show_json(result.summary() | {"package": output and str(output)} | (more or {}))
+        shared.show_json(result.summary() | {"package": package and str(package), "files": written} | (more or {}))
         return
     shared.show(tables.result_view(result))
     if result.sequel and result.sequel.patch:
-        print(f"The patch is {output / writer.PATCH}." if output else f"\n{result.sequel.patch}")
-    if output:
-        print(f"Wrote {output}. Import it, and call apply(model).")
+        apply = f"patch --binary -p1 -d {shlex.quote(result.sequel.patch_folder)}"
+        where = f" < {shlex.quote(str(package / writer.PATCH))}" if package else f"\n\n{result.sequel.patch}"
+        print(f"To change your own file: {apply}{where}")
+    if package or written:
+        print(f"Wrote {package}. Import it, and call apply(model)." if package else f"Wrote {', '.join(written)}.")
 
 
 def _rates(text: str | None) -> tuple[float, ...] | None:

@@ -6,6 +6,8 @@ import functools
 import os
 import re
 import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
@@ -68,6 +70,13 @@ class Draft(BaseModel):
     def changed(self, files: dict[str, str]) -> "Draft":
         return Draft(files=self.files | files, main=self.main, entry=self.entry)
 
+    def in_place_of(self, other: "Draft") -> "Draft":
+        """Under the other's names, so that the two can be compared."""
+        if self.is_cuda != other.is_cuda:
+            raise BurnishError(f"{self.main} cannot take the place of {other.main}, which is in another language.")
+        names = {self.main: other.main, self.main.removesuffix(".cu") + ".toml": other.main[:-3] + ".toml"}
+        return other.changed({names.get(name, name): text for name, text in self.files.items()})
+
     def write(self, folder: Path) -> str:
         """Returns what `read` takes."""
         for name, text in self.files.items():
@@ -97,16 +106,31 @@ def _essence(name: str, text: str) -> str:
         return text
 
 
-def difference(old: Draft, new: Draft, folder: Path | None = None) -> str:
-    """A unified diff. Given the `folder` that `old` was read from, it applies to the files as they are saved there."""
+@dataclass(frozen=True)
+class OwnKernel:
+    """The user's, to start from."""
+
+    draft: Draft
+    folder: Path
+    saved: dict[str, str]  # its files as they were found, byte order marks and line endings included
+
+    @classmethod
+    def read(cls, given: str | Path, device: str) -> "OwnKernel":
+        draft, folder = Draft.read(given), Path(given).parent
+        if device == "cpu" and (draft.is_cuda or "@triton." in draft.text):
+            raise BurnishError(f"{given} can be timed only on a GPU. `burnish check` checks Triton without one.")
+        return cls(draft, folder, {name: (folder / name).read_bytes().decode() for name in draft.files})
+
+
+def difference(old: Draft, new: Draft, saved: Mapping[str, str] | None = None) -> str:
+    """A unified diff. Given the files of `old` as they are `saved`, it applies to those."""
     lines: list[str] = []
     for name in dict.fromkeys((*old.files, *new.files)):
         before, after = (re.findall(r".*\n|.+", draft.files.get(name, "")) for draft in (old, new))
-        if folder is not None and before:
-            saved = re.findall(r".*\n|.+", (folder / name).read_bytes().decode())
-            before, after = saved, _saved_like(saved, before, after)
-        path = Path(os.path.relpath(folder / name) if folder else name).as_posix()
-        lines += difflib.unified_diff(before, after, f"a/{path}" if before else "/dev/null", f"b/{path}")
+        if saved and before:
+            exact = re.findall(r".*\n|.+", saved[name])
+            before, after = exact, _saved_like(exact, before, after)
+        lines += difflib.unified_diff(before, after, f"a/{name}" if before else "/dev/null", f"b/{name}")
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 

@@ -32,9 +32,8 @@ def attempts_view(entries: Sequence[Mapping[str, Any]]) -> RenderableType:
     lines = []
     for own in entries:
         origin = f", from {own['parent']}" * bool(own["parent"]) + f", by {own['author']}"
-        heading = f"{own.get('file', own['region'])}: attempt {own['attempt']}{origin}" + f": {own['idea']}" * bool(
-            own["idea"]
-        )
+        idea = f": {own['idea']}" * bool(own["idea"])
+        heading = f"{own.get('file', own['region'])}: attempt {own['attempt']}{origin}{idea}"
         details = [own["verdict"]]
         details += [f"{k['name'][:70]}: {duration(k['seconds'])}. {k['diagnosis']}" for k in own.get("kernels", ())[:6]]
         lines.append(Text.assemble((printable(heading), "bold"), *(f"\n  {line}" for line in details)))

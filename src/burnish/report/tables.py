@@ -78,7 +78,7 @@ def _timing_rows(result: Result) -> list[list[str]]:
 
 def _sequel_remarks(sequel: Sequel) -> list[str]:
     gain = f"{sequel.gain:.2f}x the speed of the compiler's result" if sequel.gain else "the compiler's result stands"
-    lines = [f"Of {sequel.attempts} further attempts, {sequel.accepted} passed: {gain}."]
+    lines = [f"{sequel.accepted} of {sequel.attempts} further attempts passed: {gain}."]
     if sequel.requests:
         cost = "at an unknown price" if sequel.cost is None else f"for ${sequel.cost:.2f}"
         lines.append(f"This run made {sequel.requests} requests, of {sequel.tokens:,} tokens, {cost}.")

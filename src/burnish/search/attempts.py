@@ -68,6 +68,10 @@ class Lineage:
         """Those to build on, the fastest first. The start always is."""
         return sorted((own for own in self if own.score or own is self.start), key=lambda own: -self.worth(own))
 
+    @property
+    def unjudged(self) -> list[Attempt]:
+        return [own for own in self if not own.findings and own.kind != "start"]
+
     def worth(self, attempt: Attempt) -> float:
         """The compiler's own kernel is what scores are relative to, whatever the sandbox's stricter trials say."""
         return 1.0 if attempt is self.start and (attempt.author == COMPILER or not attempt.score) else attempt.score
@@ -93,11 +97,9 @@ class Lineage:
 
     def twin(self, attempt: Attempt) -> Attempt | None:
         """An earlier one with the same code."""
-        earlier = (own for own in self if own.draft and own is not attempt and not 0 < attempt.id < own.id)
-        same = (
-            own for own in earlier if own.draft and attempt.draft and own.draft.fingerprint == attempt.draft.fingerprint
-        )
-        return next(same, None)
+        earlier = (own for own in self if own is not attempt and not 0 < attempt.id < own.id)
+        code = attempt.draft and attempt.draft.fingerprint
+        return next((own for own in earlier if own.draft and own.draft.fingerprint == code), None)
 
     @property
     def fruitless(self) -> int:

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import re
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -110,7 +111,7 @@ def carried(draft: Draft, signature: Signature, fitting: Fitting, credit: str) -
     given = [*graph.inputs, *signature.call[1], *map(identifier, names)]
     own = as_python(draft, given, ".") if draft.is_cuda else draft.files[draft.main]
     modules = {"cuda_cpp": inspect.getsource(cuda_cpp)} if draft.is_cuda else {}
-    plain = ascii(credit)[1:-1].replace("coding", "Coding")  # or Python might take it to name an encoding
+    plain = re.sub("coding(?=[:=])", "coding ", ascii(credit)[1:-1])  # or Python would take it to name an encoding
     comment = textwrap.fill(plain, source.LINE_WIDTH, initial_indent="# ", subsequent_indent="# ")
     return Candidate(name=credit, source=text, modules=modules | {module: f"{comment}\n\n{own}"})
 

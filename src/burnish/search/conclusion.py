@@ -5,7 +5,6 @@ No verdict in the store counts here: whatever goes into the result is judged aga
 
 import dataclasses
 from dataclasses import dataclass
-from pathlib import Path
 
 from burnish.errors import BurnishError
 from burnish.graph import source
@@ -14,7 +13,7 @@ from burnish.judge.foreign.examiner import Rival
 from burnish.judge.foreign.finding import Finding
 from burnish.judge.verdict import Timing
 from burnish.problem.candidate import Candidate
-from burnish.problem.draft import difference
+from burnish.problem.draft import OwnKernel, difference
 from burnish.problem.submission import Submission
 from burnish.search import carrying
 from burnish.search.attempts import NOTICEABLE, Attempt
@@ -44,8 +43,7 @@ class _Outcome:
     gain: float
 
 
-def conclude(campaign: Campaign, targets: list[Target], kernel_folder: Path | None = None) -> Result:
-    """`kernel_folder` holds the user's own kernel."""
+def conclude(campaign: Campaign, targets: list[Target]) -> Result:
     result, sequel = campaign.site.result.model_copy(deep=True), Sequel()
     result.sequel, winners = sequel, []
     for target in targets:
@@ -54,8 +52,8 @@ def conclude(campaign: Campaign, targets: list[Target], kernel_folder: Path | No
         leader = _leader(campaign, target)
         sequel.attempts += len(judged)
         sequel.accepted += sum(own.finding is not None and own.finding.accepted for own in judged)
-        if target.is_users and kernel_folder:
-            _patch(campaign, target, leader, kernel_folder, sequel)
+        if campaign.site.kernel:
+            _patch(campaign, target, leader, campaign.site.kernel, sequel)
         if leader and leader.score > NOTICEABLE:
             try:
                 winners.append(_winner(campaign, target, leader))
@@ -88,13 +86,13 @@ def _leader(campaign: Campaign, target: Target) -> Attempt | None:
     return max((own for own in again if own.score), key=lambda own: own.score, default=None)
 
 
-def _patch(campaign: Campaign, target: Target, leader: Attempt | None, folder: Path, sequel: Sequel) -> None:
+def _patch(campaign: Campaign, target: Target, leader: Attempt | None, kernel: OwnKernel, sequel: Sequel) -> None:
     start = campaign.lineage(target).start
     if leader is not start:
         campaign.judge(target, start)
     sequel.start = verdict_of(start)
     if leader and leader.draft and (leader.score > NOTICEABLE * start.score > 0 or start.failed):
-        sequel.patch = difference(target.start, leader.draft, folder)
+        sequel.patch, sequel.patch_folder = difference(target.start, leader.draft, kernel.saved), str(kernel.folder)
         sequel.patch_gain = leader.score / start.score if start.score else None
 
 

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from burnish.problem.draft import Draft
@@ -35,7 +35,7 @@ def knobs_of(draft: Draft) -> dict[str, Knob]:
     found: dict[str, Knob] = {}
     declared = _declared(draft)
     for file, text in draft.files.items():
-        for name, value, place in _in_python(file, text) if file.endswith(".py") else _in_cuda(file, text):
+        for name, value, place in _in_python(file, text, declared) if file.endswith(".py") else _in_cuda(file, text):
             own = name.rpartition(".")[2]
             options = declared.get(own, []) if declared else _steps(own, value) * bool(_TUNABLE.fullmatch(own))
             if options and found.setdefault(name, Knob(value, [], options)).value == value:
@@ -97,7 +97,7 @@ def _in_cuda(file: str, text: str) -> Iterator[tuple[str, int, Place]]:
         yield match[1], int(match[2]), Place(file, *match.span(2))
 
 
-def _in_python(file: str, text: str) -> Iterator[tuple[str, int, Place]]:
+def _in_python(file: str, text: str, declared: Collection[str]) -> Iterator[tuple[str, int, Place]]:
     lines = text.split("\n")
     starts = [0, *itertools.accumulate(len(line) + 1 for line in lines)]
 
@@ -115,7 +115,8 @@ def _in_python(file: str, text: str) -> Iterator[tuple[str, int, Place]]:
     for node in ast.walk(_parsed(text)):
         if isinstance(node, (ast.Assign, ast.AnnAssign)):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            yield from number(target.id, node.value) if isinstance(target, ast.Name) else ()
+            for left, right in zip(getattr(target, "elts", [target]), getattr(node.value, "elts", [node.value])):
+                yield from number(left.id, right) if isinstance(left, ast.Name) else ()
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and "__global__" in node.value:
             start, end = span(node)
             yield from (found for found in _in_cuda(file, text) if start <= found[2].start < end)
@@ -123,7 +124,7 @@ def _in_python(file: str, text: str) -> Iterator[tuple[str, int, Place]]:
             kernel, given = ast.unparse(node.func.value), {keyword.arg: keyword.value for keyword in node.keywords}
             follows = any(isinstance(own, ast.Lambda) for own in ast.walk(node.func.slice)) or "grid = lambda" in text
             for name, value in given.items():  # a tile can change alone only if the grid follows it
-                if name and (follows or name.startswith("num_") or re.search("K$", name)):
+                if name and (follows or name in declared or name.startswith("num_") or re.search("K$", name)):
                     yield from number(f"{kernel}.{name}", value)
             if node.args and not given.keys() & {"num_warps", None} and "autotune" not in text:
                 _, end = max(span(own) for own in (*node.args, *given.values()))

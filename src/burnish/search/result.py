@@ -69,6 +69,7 @@ class Sequel(BaseModel):
     cost: float | None = None  # dollars; None where the price is unknown
     start: Verdict | None = None  # on the user's own kernel
     patch: str | None = None  # to that kernel
+    patch_folder: str = "."  # which its paths are relative to
     patch_gain: float | None = None
 
 

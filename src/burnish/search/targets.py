@@ -26,7 +26,7 @@ from burnish.judge.judge import CHECK_SECONDS, Judge
 from burnish.judge.workers import WorkerFailure
 from burnish.keys import redacted
 from burnish.problem.candidate import Candidate, digest
-from burnish.problem.draft import Draft
+from burnish.problem.draft import Draft, OwnKernel
 from burnish.problem.problem import Domain, Problem
 from burnish.problem.python_file import FileProblem
 from burnish.problem.recorded import RecordedProblem
@@ -87,7 +87,7 @@ class Site:
     result: Result
     checker: Checker
     key: str  # stands for the problem's content
-    kernel: Draft | None = None  # the user's own
+    kernel: OwnKernel | None = None
     folder: tempfile.TemporaryDirectory[str] = field(
         default_factory=lambda: tempfile.TemporaryDirectory(prefix="burnish-")
     )
@@ -193,7 +193,7 @@ class Site:
         signature = self.judge.ask(_signature, seconds=CHECK_SECONDS)
         plan = result.candidate or (graph and source.as_pytorch(graph))
         if self.kernel is not None:
-            start = self.kernel
+            start = self.kernel.draft
         elif graph and plan and signature:
             start = Draft.of(classes.presented(plan, graph, "*args, **kwargs"))
         else:
@@ -209,7 +209,7 @@ class Site:
         return Target(
             name=WHOLE,
             label="your kernel" if self.kernel else "the whole model",
-            task=digest(self.key, self.kernel and self.kernel.candidate.digest, self.kernel and self.kernel.entry),
+            task=digest(self.key, self.kernel and (start.candidate.digest, start.entry)),
             reference=reference,
             start=start,
             graph=graph,
@@ -240,7 +240,7 @@ class Site:
     def target(self, name: str) -> Target:
         if name == WHOLE:
             return self.whole
-        if (found := next((own for own in self.regions if own.name == name), None)) is None:
+        if (found := next((own for own in self.everything() if own.name == name), None)) is None:
             names = ", ".join(own.name for own in self.everything())
             raise BurnishError(f"{self.problem.name} has no region {name}. It has: {names}.")
         return found

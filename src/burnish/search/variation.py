@@ -71,6 +71,7 @@ class Loop:
     tuned: set[int] = field(default_factory=set)
 
     def run(self) -> None:
+        self.campaign.checker.progress = self._say
         try:
             while time.monotonic() < self.deadline:
                 self._collect(0)
@@ -79,15 +80,24 @@ class Loop:
                 if waiting and not (self.pending and self.writer and not self.writer.overlaps):
                     self._judge(*waiting[0][:2])
                 elif self.pending:
-                    self._collect(self.deadline - time.monotonic())
+                    self._say("waiting for a kernel")
+                    self._collect(min(1, self.deadline - time.monotonic()))
                 else:
                     return
             self.ended = self.ended or "its time ran out"
             while self.pending and (left := self.deadline + GRACE_SECONDS + 1 - time.monotonic()) > 0:
                 self._collect(left)
+            paid_for = [entry[:2] for entry in self._waiting() if entry[1].kind in ("change", "repair")]
+            for target, attempt in paid_for[: self.writer.parallel if self.writer else 0]:
+                self._judge(target, attempt)
         finally:
+            self.campaign.checker.progress = self.campaign.progress
             if self.writer:
                 self.writer.close()
+
+    def _say(self, text: str) -> None:
+        """Whatever is going on, what has been spent stays in sight."""
+        self.campaign.progress(f"{text}: {self.writer.status()}" if self.writer else text)
 
     def _waiting(self) -> list[tuple[Target, Attempt, bool]]:
         """Those still to be judged, the likeliest to save time first; each with whether it might take the lead."""
@@ -95,9 +105,9 @@ class Loop:
         for target in self.targets:
             lineage = self.campaign.lineage(target)
             self._tune(target)
-            waiting = [own for own in lineage if not own.findings and (own.kind != "start" or own is lineage.start)]
-            if waiting == [lineage.start] and not target.is_users:  # until a step on it is wanted
-                continue
+            waiting = lineage.unjudged
+            if not lineage.start.findings and (waiting or target.is_users):  # or else not until a step on it is wanted
+                waiting.insert(0, lineage.start)
             lead = lineage.worth(lineage.ranked[0])
             for attempt, guess in zip(waiting, forecast(lineage, waiting) if waiting else ()):
                 free = attempt is lineage.start or self.campaign.dismissal(target, attempt) is not None
@@ -124,11 +134,8 @@ class Loop:
 
     def _ask(self, backlog: int) -> None:
         """Keep the writer busy, unless the judge has fallen behind."""
-        while (
-            self.writer and not self.ended and len(self.pending) + backlog < self.writer.parallel + self.writer.overlaps
-        ):
-            if len(self.pending) >= self.writer.parallel:
-                return
+        room = min(self.writer.parallel, self.writer.parallel + self.writer.overlaps - backlog) if self.writer else 0
+        while self.writer and not self.ended and len(self.pending) < room:
             if self.steps >= self.most_steps:
                 self.ended = "it had taken all its steps"
                 return
@@ -176,7 +183,7 @@ class Loop:
         except BurnishError as error:  # the region cannot be judged by itself, which costs only that region
             if len(self.targets) == 1:
                 raise
-            self.targets.remove(target)
+            self.targets = [own for own in self.targets if own is not target]
             self.campaign.site.result.notes.append(f"{target.label} was left alone: {error}")
             return
         lineage = self.campaign.lineage(target)

@@ -38,7 +38,10 @@ class Lessons:
             return shared and shared + 0.5 * (lesson.bottleneck in ("", bottleneck))
 
         found = [lesson for lesson in self.all() if lesson.on_gpu in (None, on_gpu) and fit(lesson)]
-        return sorted(found, key=lambda lesson: (-fit(lesson), -(lesson.gain or 1)))[:most]
+        distinct: dict[str, Lesson] = {}
+        for lesson in sorted(found, key=lambda lesson: (-fit(lesson), -(lesson.gain or 1))):
+            distinct.setdefault(lesson.technique.casefold(), lesson)
+        return list(distinct.values())[:most]
 
     def add(self, **fields: Any) -> int:
         text = redacted(validated(Lesson, fields, "The lesson").model_dump_json())
