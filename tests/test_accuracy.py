@@ -200,3 +200,10 @@ def test_the_oracle_on_a_gpu_agrees_with_itself_a_call_at_a_time():
         assert subject.case.check(subject.case.reference, draws.TRIALS).accepted
     assert not found.exact[0]["output 0"].is_cuda
     torch.testing.assert_close(found.exact, expected.exact, rtol=1e-12, atol=1e-12, check_device=False)
+
+
+def test_an_overflow_passes_only_where_one_rounding_decides_it():
+    for last, passes in ((65515.0, True), (65000.0, False), (-65515.0, False)):
+        exact = torch.tensor([1.0] * 99 + [last], dtype=torch.float64)
+        got = exact.half().index_fill(0, torch.tensor(99), torch.inf)
+        assert (accuracy.compare(got, exact.half(), [exact]).excess <= 1) == passes

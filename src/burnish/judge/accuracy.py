@@ -51,7 +51,7 @@ def compare(
         ours, theirs, *truths = (_rows(tensor[start : start + step].to(got.device), width) for tensor in flat)
         ignored = None
         if not bool((ours.sum() + theirs.sum() + truths[0].sum()).isfinite()):
-            ignored, broken = _non_finite(ours, theirs, truths[0], any_non_finite)
+            ignored, broken = _non_finite(ours, theirs, truths[0], any_non_finite, torch.finfo(got.dtype).max)
             if broken.any():
                 at = int(broken.flatten().to(torch.uint8).argmax())
                 values = f"{ours.flatten()[at]:.6g} where the reference has {theirs.flatten()[at]:.6g}"
@@ -119,7 +119,7 @@ def _norms(rows: torch.Tensor, ignored: torch.Tensor | None) -> torch.Tensor:
 
 
 def _non_finite(
-    ours: torch.Tensor, theirs: torch.Tensor, truth: torch.Tensor, any_non_finite: bool
+    ours: torch.Tensor, theirs: torch.Tensor, truth: torch.Tensor, any_non_finite: bool, largest: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The elements that have no error to measure, and those among them that are wrong."""
 
@@ -131,7 +131,8 @@ def _non_finite(
     typical = truth.nan_to_num(0.0, 0.0, 0.0).abs().mean(1, keepdim=True)  # an element may be small by cancellation
     near_oracle = truth.isfinite() & ((ours - truth).abs() <= 0.02 * torch.maximum(truth.abs(), typical) + 1e-30)
     near_reference = theirs.isfinite() & ours.isfinite()
-    return ignored, ignored & ~(alike(theirs) | alike(truth) | near_oracle | near_reference)
+    at_the_edge = ours.isinf() & (truth * ours.sign() > (1 - 2**-10) * largest)  # one rounding decides the overflow
+    return ignored, ignored & ~(alike(theirs) | alike(truth) | near_oracle | near_reference | at_the_edge)
 
 
 def _place(flat_index: int, shape: torch.Size) -> list[int]:
