@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 import runpy
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import burnish
 from burnish.backend import outcomes
+from burnish.graph import gradients
 from burnish.runtime import module
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::burnish.FallbackWarning")]
@@ -209,3 +211,17 @@ def test_the_command_line_tunes_for_training_ahead_of_time(tmp_path, monkeypatch
     scope = runpy.run_path(problem)
     compiled(scope["Model"](24).to(DEVICE))(scope["get_inputs"]()[0].to(DEVICE)).square().sum().backward()
     assert [own.result.from_store for own in outcomes] == [True, True]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_gradients_of_a_convolution_are_the_same_when_spelled_out(seed):
+    draw = random.Random(seed)
+    rank, groups = draw.randint(1, 3), draw.randint(1, 3)
+    inner, outer = draw.choice([(1, 1), (1, 2), (3, 2)])
+    taps, stride, padding, dilation = ([draw.randint(low, low + 1) for _ in range(rank)] for low in (2, 1, 0, 1))
+    x = torch.randn(2, groups * inner, *(draw.randint(5, 8) for _ in range(rank)), dtype=torch.float64)
+    weight = torch.randn(groups * outer, inner, *taps, dtype=torch.float64)
+    options = [1] * rank if seed % 2 else stride, [3 * pad for pad in padding], dilation, False, [0] * rank, groups
+    given = torch.randn_like(torch.convolution(x, weight, None, *options)), x, weight, [len(weight)], *options
+    expected = torch.ops.aten.convolution_backward(*given, [True] * 3)
+    torch.testing.assert_close(gradients.convolution_backward(*given, [True] * 3), expected)

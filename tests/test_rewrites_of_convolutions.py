@@ -157,3 +157,10 @@ def test_random_geometries_agree_with_eager_and_spread_nan_no_further():
             (got,) = execute(graph, bind(graph, subject.tensors, subject.inputs))
             torch.testing.assert_close(got, model(*subject.inputs), equal_nan=True, msg=f"{name}: {model}")
     assert len(fitted) > 45 and len(set(fitted)) == 3
+
+
+@pytest.mark.parametrize("pool", [nn.AvgPool2d(2), nn.AvgPool2d(3, 2), nn.AdaptiveAvgPool2d((3, 4))])
+def test_a_pool_goes_before_a_convolution_with_one_tap(pool):
+    subject = subject_of(nn.Sequential(nn.Conv2d(6, 10, 1, groups=2), pool), randn(2, 6, 9, 12))
+    graph = rewritten(subject, "pool_into_convolution")
+    assert "pool" in calls(graph)[0] and flops(graph) < flops(subject.graph) / 3

@@ -5,6 +5,7 @@ one. Each is a problem of its own, and is tuned when it first meets real values.
 nothing that follows from them is kept between calls.
 """
 
+import functools
 import math
 import operator
 import threading
@@ -21,6 +22,7 @@ from burnish.compiler.tiling import power_of_two
 from burnish.errors import BurnishError
 from burnish.graph import source
 from burnish.graph.capture import Captured, NotCapturable, read_calls
+from burnish.graph.gradients import DECOMPOSITIONS
 from burnish.graph.graph import Graph
 from burnish.problem.candidate import digest
 from burnish.problem.problem import Domain, Instance
@@ -62,7 +64,7 @@ def backend(
     if any(isinstance(example, torch.SymFloat) for example in examples):
         _fall_back("whole", "a float among its inputs changes from call to call", chosen)
         return torch_private.inductor(graph, examples)
-    return torch_private.split_by_autograd(graph, examples, lambda kind, calls: _Tuned(kind, calls, chosen))
+    return torch_private.split_by_autograd(graph, examples, functools.partial(_Tuned, options=chosen), DECOMPOSITIONS)
 
 
 def _fall_back(kind: str, reason: str, options: Options) -> None:

@@ -126,7 +126,10 @@ def autotuning_inside(guard: Callable[[], contextlib.AbstractContextManager[Any]
 
 
 def split_by_autograd(
-    graph: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[[str, torch.fx.GraphModule], Any]
+    graph: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    compiler: Callable[[str, torch.fx.GraphModule], Any],
+    decompositions: dict[Any, Callable[..., Any]],
 ) -> Callable[..., Any]:
     """Dynamo's graph, run through what `compiler` makes of its "inference", or "forward" and "backward", ATen calls.
     That takes their inputs as one list."""
@@ -146,6 +149,7 @@ def split_by_autograd(
         fw_compiler=compiling("forward"),
         bw_compiler=compiling("backward"),
         partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions,
         keep_inference_input_mutations=True,
     )(graph, examples)
 

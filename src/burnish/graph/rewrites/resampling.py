@@ -11,6 +11,7 @@ from burnish.graph.rewrites.taps import AVERAGE_POOLS, Axis, axes_of, convolve, 
 
 def pool_into_convolution(editor: Editor, node: Node) -> Ref | None:
     """The mean of neighbouring outputs of a convolution is one convolution, by the mean of shifted copies of its taps.
+    With one tap, the pool goes first instead.
 
     Windows that hang over the edge hold fewer outputs than the rest, so no one set of weights serves a padded pool.
     """
@@ -22,6 +23,10 @@ def pool_into_convolution(editor: Editor, node: Node) -> Ref | None:
     before = axes_of(editor, layer)
     if all(length in (1, axis.size) for axis, (length, _) in zip(before, windows)):  # sum_before_product saves more
         return None
+    if _is_pointwise(editor, layer, before) and not node.named.get("divisor_override"):
+        pooled = editor.again(node, layer.x, *node.args[1:], **node.kwargs)
+        sizes = editor.shape(node)[-layer.rank :]
+        return convolve(editor, replace(layer, x=pooled), [replace(axis, size=n) for axis, n in zip(before, sizes)])
     after = [
         replace(axis.spread(range(0, axis.down * length, axis.down)), size=size, down=axis.down * stride)
         for axis, (length, stride), size in zip(before, windows, editor.shape(node)[-layer.rank :])
@@ -31,6 +36,11 @@ def pool_into_convolution(editor: Editor, node: Node) -> Ref | None:
     bias = layer.bias and times(editor, editor.wide(layer.bias), count / divisor)
     layer = replace(layer, weight=times(editor, editor.wide(layer.weight), 1 / divisor), bias=bias)
     return _unless_dearer(editor, layer, before, after)
+
+
+def _is_pointwise(editor: Editor, layer: Layer, axes: list[Axis]) -> bool:
+    sizes = editor.shape(layer.x)[-layer.rank :]
+    return all((axis.size, axis.up, axis.down, list(axis.offsets)) == (n, 1, 1, [0]) for axis, n in zip(axes, sizes))
 
 
 def upsample_into_convolution(editor: Editor, node: Node) -> Ref | None:
