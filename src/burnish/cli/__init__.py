@@ -5,7 +5,7 @@ import sys
 import typer
 
 from burnish import __version__
-from burnish.cli import agent, bench, check, doctor, lessons, optimize, profile
+from burnish.cli import agent, bench, check, doctor, lessons, optimize, profile, report
 from burnish.errors import BurnishError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -13,6 +13,7 @@ app.command()(optimize.optimize)
 app.command()(check.check)
 app.command()(profile.profile)
 app.command()(bench.bench)
+app.command()(report.report)
 app.command()(agent.mcp)
 app.command()(doctor.doctor)
 app.add_typer(agent.app, name="agent")

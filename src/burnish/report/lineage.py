@@ -1,8 +1,12 @@
 """How a region's candidates descend from each other."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from burnish.problem.candidate import Candidate
 from burnish.search.result import RegionResult, Trial
+
+Sources = Callable[[str], Candidate | None]
+"""A candidate by its digest, if it is still known."""
 
 
 def seconds_of(trial: Trial) -> float | None:

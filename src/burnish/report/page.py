@@ -2,7 +2,7 @@
 
 import collections
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,10 @@ from pygments.lexers.python import PythonLexer
 from burnish.judge import baselines
 from burnish.problem.candidate import Candidate
 from burnish.report import benches, charts, tables
-from burnish.report.lineage import Lineage, seconds_of
+from burnish.report.lineage import Lineage, Sources, seconds_of
 from burnish.search.records import Record, summarise
 from burnish.search.result import OURS, RegionResult, Result, Trial
 
-Sources = Callable[[str], Candidate | None]
-"""A candidate by its digest, if it is still known."""
 MAX_BARS = 40
 """Of a bench's speed-ups. With more problems, the best and the worst are drawn."""
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from burnish.errors import BurnishError
 from burnish.judge.foreign.finding import Finding
+from burnish.problem.fences import python_in
 from burnish.problem.formats import solutions
 from burnish.problem.problem import Settings
 from burnish.problem.python_file import FileProblem
@@ -78,7 +79,8 @@ class Environment:
 
     def judge(self, replies: Sequence[Reply], problems: Sequence[str]) -> list[Finding]:
         """On all the cards at once. Equal replies to one problem are judged once."""
-        jobs = [(self._problem(name).name, _code(reply)) for reply, name in zip(replies, problems, strict=True)]
+        pairs = zip(replies, problems, strict=True)
+        jobs = [(self._problem(name).name, python_in(_text(reply))) for reply, name in pairs]
         distinct = sorted(set(jobs))  # a worker keeps its last problem loaded
         with self.lock:
             findings = dict(zip(distinct, self.fleet.map(self._check, distinct, _unjudged)))
@@ -155,12 +157,6 @@ class Episode:
 
 def _text(reply: Reply) -> str:
     return reply if isinstance(reply, str) else reply[-1]["content"]
-
-
-def _code(reply: Reply) -> str:
-    """A model that thinks aloud may write drafts first."""
-    blocks = solutions.fenced(_text(reply))
-    return ([block for block in blocks if "ModelNew" in block] or blocks)[-1]
 
 
 def _unjudged(station: Station, job: tuple[str, str], reason: str) -> Finding:

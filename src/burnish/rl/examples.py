@@ -4,8 +4,7 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from burnish.report.lineage import Lineage, seconds_of
-from burnish.report.page import Sources
+from burnish.report.lineage import Lineage, Sources, seconds_of
 from burnish.search.result import COMPILER, RegionResult, Result, Trial
 
 FORMAT = 1

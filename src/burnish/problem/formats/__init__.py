@@ -1,6 +1,7 @@
 """The field's formats. Each task is recognised from its path, and written out as an ordinary problem file."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -15,6 +16,7 @@ _BY_NAME: Mapping[str, Callable[[Path], Task]] = {
     "func_backward.py": robust.read,
 }
 _BY_SUFFIX = {".json": definitions.read, ".jsonl": definitions.read, ".yml": gpumode.read, ".pt2": exported.read}
+_TASK_MARK = re.compile(rf"\bget_input(s|_groups)\b|{tritonbench.SEPARATOR}".encode())
 
 
 def read_task(path: Path) -> Task:
@@ -62,7 +64,6 @@ def name_of(file: Path, root: Path) -> str:
 
 def _is_task(file: Path) -> bool:
     if file.suffix == ".py" and file.is_file():
-        content = file.read_bytes()
-        return any(mark in content for mark in (b"get_inputs", b"get_input_groups", tritonbench.SEPARATOR.encode()))
+        return _TASK_MARK.search(file.read_bytes()) is not None
     defines = file.suffix == ".json" and "definitions" in file.absolute().parts and b'"reference"' in file.read_bytes()
     return defines or file.suffix == ".pt2"

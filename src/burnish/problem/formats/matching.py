@@ -9,7 +9,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from burnish.errors import BurnishError
-from burnish.problem.formats import solutions
+from burnish.problem.fences import python_in
+from burnish.problem.formats import robust, solutions
 from burnish.problem.formats.task import Task, json_lines, parsed_json, read_text
 from burnish.problem.python_file import FileProblem
 from burnish.problem.submission import Submission, validated
@@ -67,11 +68,13 @@ def _offers(file: Path) -> Iterator[tuple[str, Offer]]:
     elif file.suffix == ".jsonl" and b'"predict"' in file.read_bytes():
         for where, line in json_lines(file):
             prediction = validated(_Prediction, line, where)
-            source = solutions.fenced(prediction.predict)[-1]
+            source = python_in(prediction.predict)
             yield _squeezed(prediction.label), (where, functools.partial(solutions.of_text, where, source))
     elif file.name == "submission.py":
         yield folder, offer
-    elif file.stem in ("forward", "backward") and file.suffix in solutions.NATIVE:
+    elif file.suffix in solutions.NATIVE and file.stem in robust.WAYS:
         yield f"{folder}/{file.stem}", offer
+    elif file.suffix in solutions.NATIVE and folder in robust.WAYS:
+        yield f"{file.absolute().parents[1].name}/{folder}", offer
     elif file.suffix in (".py", ".txt", ".cu") and not (file.suffix == ".txt" and file.with_suffix(".py").exists()):
         yield re.sub(r"_sample_\d+_kernel$", "", file.stem), offer

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, JsonValue
 from burnish.errors import BurnishError
 from burnish.problem.formats.task import Task, filled, making_room, read_json, read_text, require, with_cases
 
+WAYS = ("forward", "backward")
 Configs = list[dict[str, JsonValue]]
 
 

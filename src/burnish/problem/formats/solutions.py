@@ -1,13 +1,13 @@
 """Other people's solutions, in each format, as submissions for the sandboxed judge."""
 
 import dataclasses
-import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
 from burnish.errors import BurnishError
+from burnish.problem.fences import python_in
 from burnish.problem.formats.task import Task, filled, making_room, read_json, read_text, retargeted
 from burnish.problem.python_file import FileProblem
 from burnish.problem.submission import Constraints, Submission, read_submission
@@ -55,18 +55,13 @@ def read_solution(given: str | Path, problem: FileProblem) -> Submission:
     if path.suffix == ".json":
         return _of_definition(path, problem)
     if path.suffix == ".txt":
-        return of_text(str(given), fenced(read_text(path))[0], problem)
+        return of_text(str(given), python_in(read_text(path)), problem)
     if task and task.format == "robust-kbench" and path.suffix in NATIVE and not path.with_suffix(".toml").exists():
         return _of_extension(path, task, problem.settings.device)
     if path.suffix == ".py" and task and task.format in ("gpumode", "tritonbench"):
         source = read_text(path)
         return read_submission(given) if "ModelNew" in source else of_text(str(given), source, problem)
     return read_submission(given)
-
-
-def fenced(reply: str) -> list[str]:
-    """Its fenced blocks, or else all of it. The last may have been cut off."""
-    return re.findall(r"```[\w+]*[ \t\r]*\n(.*?)(?:^[ \t]*```|\Z)", reply, re.DOTALL | re.MULTILINE) or [reply]
 
 
 def of_text(name: str, source: str, problem: FileProblem) -> Submission:
