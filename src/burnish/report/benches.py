@@ -20,6 +20,8 @@ def _score(value: float | None) -> str:
 
 
 def problem_rows(records: Sequence[Record]) -> Rows:
+    several_dtypes = len({record.dtype for record in records}) > 1
+
     def row(record: Record) -> list[str]:
         result, timings = record.result, record.timings
         failed = result.failures if result else [OURS] * bool(record.fault)
@@ -29,7 +31,7 @@ def problem_rows(records: Sequence[Record]) -> Rows:
         return [
             record.problem,
             Path(record.solution or "").name,
-            record.dtype,
+            record.dtype * several_dtypes,
             *times,
             duration(record.floor),
             f"{record.speedup:.2f}x" if timings or record.fault else "untimed",
@@ -43,14 +45,16 @@ def problem_rows(records: Sequence[Record]) -> Rows:
 
 
 def category_rows(summaries: Sequence[Summary]) -> Rows:
-    def row(name: str, dtype: str, own: Figures) -> list[str]:
-        speeds = f"{own.geomean:.2f}x", f"{own.median:.2f}x"
-        return [name, dtype, str(own.problems), *speeds, *map(_score, (*own.fast_p.values(), own.sol_score))]
+    def row(name: str, summary: Summary, own: Figures) -> list[str]:
+        shares = (_score(share) * (summary.timed or p == "0") for p, share in own.fast_p.items())
+        speeds = (f"{value:.2f}x" * summary.timed for value in (own.geomean, own.median))
+        dtype = summary.dtype * (len(summaries) > 1)
+        return [name or "(none)", dtype, str(own.problems), *speeds, *shares, _score(own.sol_score)]
 
     rows = []
     for summary in summaries:
         parts = summary.categories.items() if len(summary.categories) > 1 else ()
-        rows += [row(name or "(none)", summary.dtype, own) for name, own in (*parts, ("all", summary))]
+        rows += [row(name, summary, own) for name, own in (*parts, ("all", summary))]
     shares = (f"fast_{p}" for summary in summaries[:1] for p in summary.fast_p)
     return ["category", "dtype", "problems", "geomean", "median", *shares, "SOL score"], rows
 
@@ -59,11 +63,9 @@ def bench_view(records: Sequence[Record]) -> RenderableType:
     lines = [f"{r.solution or r.problem}: {r.fault}" for r in records if r.fault]
     lines += [f"{r.problem}: {name} {why}" for r in records if r.result for name, why in r.result.failures.items()]
     for summary in (summaries := summarise(records)):
-        lines.append(
-            f"{summary.dtype}, {summary.problems} problems: geomean {summary.geomean:.2f}x "
-            f"and median {summary.median:.2f}x the best PyTorch path; "
-            f"{summary.generated_share:.0%} of the time in generated kernels."
-        )
+        speed = f"geomean {summary.geomean:.2f}x and median {summary.median:.2f}x the best PyTorch path"
+        speed += f"; {summary.generated_share:.0%} of the time in generated kernels" * bool(summary.generated_share)
+        lines.append(f"{summary.dtype}, {summary.problems} problems: {speed if summary.timed else 'none was timed'}.")
         lines += [
             f"  {what}: {', '.join(names)}"
             for what, names in (("Lost", summary.losses), ("Failed", summary.failures))

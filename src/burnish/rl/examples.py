@@ -55,6 +55,10 @@ def _is_clearly_slower(trial: Trial, than: Trial) -> bool:
     return (seconds_of(trial) or 0) > CLEARLY * (seconds_of(than) or float("inf"))
 
 
+def _improves(old: Trial, new: Trial) -> bool:
+    return new.verdict.accepted and (old.verdict.outcome in _FAULTY or _is_clearly_slower(old, new))
+
+
 def _of_region(region: RegionResult, sources: Sources) -> Iterator[Example]:
     lineage = Lineage(region)
     texts = {key: _split(found.source) for key in lineage.trials if (found := sources(key))}
@@ -66,12 +70,12 @@ def _of_region(region: RegionResult, sources: Sources) -> Iterator[Example]:
         facts = {"rejected_verdict": _facts(trials[worse]), "chosen_verdict": _facts(trials[better])}
         return {"kind": kind, "region": region.label, "prompt": prompt, **sides, "idea": trials[better].idea, **facts}
 
-    for key, trial in trials.items() if prompt else ():
-        parent = lineage.parent(key)
-        if parent in trials and trial.verdict.accepted:
-            if trials[parent].verdict.outcome in _FAULTY or _is_clearly_slower(trials[parent], trial):
-                yield pair("step", parent, key)
-    for best in [key for key in lineage.leaders() if key in trials and prompt][:1]:
+    if not prompt:
+        return
+    for key, trial in trials.items():
+        if (parent := lineage.parent(key)) in trials and _improves(trials[parent], trial):
+            yield pair("step", parent, key)
+    for best in [key for key in lineage.leaders() if key in trials][:1]:
         slower = [key for key in trials if _is_clearly_slower(trials[key], trials[best])]
         slower.sort(key=lambda key: seconds_of(trials[key]) or 0)
         faulty = [key for key in trials if trials[key].verdict.outcome in _FAULTY]

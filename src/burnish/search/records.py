@@ -89,6 +89,7 @@ class Figures(BaseModel):
 
 class Summary(Figures):
     dtype: str
+    timed: bool  # whether any of them was
     median_seconds: float | None  # to a result
     generated_share: float  # of GPU time, averaged over problems
     losses: list[str]
@@ -129,6 +130,7 @@ def _summary(dtype: str, records: list[Record]) -> Summary:
     return Summary(
         **dict(_figures(records)),
         dtype=dtype,
+        timed=any(record.timings for record in records),
         median_seconds=statistics.median(result.seconds for result in results) if results else None,
         generated_share=sum(share or 0 for share in shares) / len(records),
         losses=[record.problem for record in records if record.speedup < 1],

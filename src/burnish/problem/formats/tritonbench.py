@@ -15,6 +15,7 @@ SEPARATOR = "#" * 146
 def read(path: Path) -> Task:
     names_in(whole := read_text(path), path)
     implementation, _, rest = whole.partition(SEPARATOR)
+    rest = re.sub(r"(?<![\w.])__name__\b", '"__main__"', rest)  # the benchmark runs the file as a script
     model, test = making_room(implementation), ast.parse(making_room(rest))
     test.body = [node for node in test.body if getattr(node, "module", None) != path.stem]  # some import themselves
     tests = [node.name for node in test.body if isinstance(node, ast.FunctionDef)]
@@ -61,7 +62,7 @@ class _Noting(ast.NodeTransformer):
         function, grid = (
             (node.func.value, [node.func.slice]) if isinstance(node.func, ast.Subscript) else (node.func, [])
         )
-        match = re.fullmatch(r"(\w+)(\.apply)?", ast.unparse(function))
+        match = re.fullmatch(r"(\w+)(\.apply|\.forward)?", ast.unparse(function))
         if match and match[1] in self.defined:
             node.func, self.found = ast.Call(ast.Name("noted"), [ast.Constant(match[0]), *grid], []), True
         return node
