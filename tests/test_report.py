@@ -34,7 +34,7 @@ def saved_run():
         store.save_verdict("context", candidate, verdict)
         trial = Trial.of(candidate, verdict, None if parent is None else trials[parent].digest)
         trials.append(trial.model_copy(update={"author": author, "idea": f"idea {number}"}))
-    work = Work(nbytes=4e8, half_flops=1e10, float_flops=0)
+    work = Work(nbytes=4 * 10**8, half_flops=10**10, float_flops=0)
     tuned = {"before": 1e-3, "after": 2e-4, "floor": 1e-4, "chosen": "kernel 3", "reference": "class Model: ..."}
     result = Result(
         problem=HOSTILE,
@@ -105,7 +105,7 @@ def test_a_runs_page_in_a_browser(browser, tmp_path):
     reasons = section(page, "What fell back").inner_text()
     assert all(text in reasons for text in ("it spills", "topk", "failed: no compiler"))
     assert all(text in section(page, "Source").inner_text() for text in (f"# {HOSTILE}\nBLOCK = 3", "+new line"))
-    assert "Of 2 further attempts, 1 passed" in page.inner_text("main")
+    assert "2.00x the speed of the compiler's result" in page.inner_text("main")
 
 
 def test_a_benchs_page_in_a_browser(browser, tmp_path):

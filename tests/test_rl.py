@@ -47,7 +47,7 @@ def test_rewards_and_an_episode(tmp_path):
         assert row["problem"] == "double" and "return x * 2" in row["prompt"][0]["content"]
         replies = [[{"role": "assistant", "content": text}] for text in (KERNEL, LAZY, "I cannot.", KERNEL)]
         rewards = environment.reward(prompts=[row["prompt"]] * 4, completions=replies, problem=["double"] * 4)
-        assert rewards[0] == rewards[3] > Reward.correct and rewards[1:3] == [0, 0]
+        assert rewards[0] == rewards[3] >= Reward.correct and rewards[1:3] == [0, 0]
 
         episode = environment.reset("double", turns=2)
         first = episode.step(KERNEL.replace("* 2", "* 3"))

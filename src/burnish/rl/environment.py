@@ -4,7 +4,7 @@ import ast
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -50,7 +50,7 @@ class Environment:
     ) -> None:
         """`paths` are as for `burnish bench`, and `rules` are options of `burnish.check`."""
         self.score, self.prompt = reward or Reward(), prompt
-        self.rules = Rules(**{"require_kernel": True, "held_out": False, "timeout": 120.0} | rules)
+        self.rules = replace(Rules(require_kernel=True, held_out=False, timeout=120), **rules)
         settings = Settings(device=kind_of(device, ray), eval=evaluate)
         if ray is None:
             self.rules.validate(settings.device)
