@@ -17,8 +17,8 @@ from burnish.search.variation import GRACE_SECONDS, Finished
 from burnish.store.journal import Exchange
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0
-UNREACHED_TRIES = 4
-"""A server that has never answered is given up on so soon, since its address is probably wrong."""
+STRANGE_TRIES = 4
+"""For what is neither a rate limit nor an outage: a server that has never answered, or answers that are no replies."""
 CONTINUATIONS = 2
 GO_ON = "Your reply was cut off. Continue from its very next character, and repeat nothing."
 
@@ -61,7 +61,7 @@ class Client:
         return reply
 
     def _insisting(self, turns: list[str], deadline: float) -> Exchange:
-        failures = 0
+        failures = strange = 0
         while not self.closed.is_set():
             with self.meter.holding(most_tokens("".join(turns)), self.reply_tokens):
                 if time.monotonic() >= deadline:
@@ -69,8 +69,12 @@ class Client:
                 try:
                     return self._exchange(turns, deadline + GRACE_SECONDS - time.monotonic())
                 except Exception as error:
-                    pause = self._pause_after(error, failures := failures + 1)
-            self.closed.wait(min(pause, deadline - time.monotonic()))
+                    failures, strange = failures + 1, strange + (not self._will_pass(error))
+                    asked_for = getattr(error, "retry_after", None) or 0
+            if strange >= STRANGE_TRIES:
+                raise self._refused("gave no reply")
+            backoff = min(FIRST_PAUSE * 2 ** min(failures - 1, 10), LONGEST_PAUSE) * random.Random().uniform(0.7, 1)
+            self.closed.wait(min(max(asked_for, backoff), deadline - time.monotonic()))
         raise Finished("its time ran out" + f", and the last request had failed: {self.trouble}" * bool(failures))
 
     def _exchange(self, turns: list[str], seconds: float) -> Exchange:
@@ -104,8 +108,8 @@ class Client:
         async with self.endpoint.connect() as model:
             return await model_request(model, messages, model_settings=settings, instrument=False)
 
-    def _pause_after(self, error: Exception, failures: int) -> float:
-        """Raises if there is no point in another try."""
+    def _will_pass(self, error: Exception) -> bool:
+        """Whether it is a rate limit or an outage. Raises if there is no point in another try."""
         from pydantic_ai import exceptions
 
         self.trouble = printable(redacted(describe(error, 100_000))[:300])
@@ -115,9 +119,10 @@ class Client:
             raise TooLong(f"the prompt is too long for {self.name}: {self.trouble}") from None
         passing = isinstance(error, (exceptions.ModelConnectionError, TimeoutError)) and self.reached
         passing |= status in (408, 409, 429) or (status or 0) >= 500
-        lasting = isinstance(error, exceptions.ModelQuotaExceededError) or (status is not None and not passing)
-        if lasting or (not passing and failures >= UNREACHED_TRIES):
-            self.refusal = Refused(f"{self.name} {'refused' if lasting else 'gave no reply'}: {self.trouble}")
-            raise self.refusal from None
-        backoff = min(FIRST_PAUSE * 2 ** min(failures - 1, 10), LONGEST_PAUSE) * random.Random().uniform(0.7, 1)
-        return max(getattr(error, "retry_after", None) or 0, backoff)
+        if isinstance(error, exceptions.ModelQuotaExceededError) or (status is not None and not passing):
+            raise self._refused("refused") from None
+        return passing
+
+    def _refused(self, how: str) -> Refused:
+        self.refusal = Refused(f"{self.name} {how}: {self.trouble}")
+        return self.refusal

@@ -7,7 +7,6 @@ import os
 import re
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 from burnish import keys
 from burnish.agent.spending import Price
@@ -43,11 +42,10 @@ class Endpoint:
         if not self.model:
             raise BurnishError(f"--llm needs a model's name after {self.provider}:.")
         if self.url is not None:
-            parts = urlsplit(self.url) if re.fullmatch(r"https?://[^\s/]+\S*", self.url) else None
-            if parts is None:
-                raise BurnishError("--llm-url takes an address such as http://localhost:8000/v1.")
-            if "@" in parts.netloc or parts.query:
+            if re.search(r"//[^/]*@|\?", self.url):
                 raise BurnishError(f"--llm-url may hold no password or query. Put the key in {keys.FOR_ANY_URL}.")
+            if not re.fullmatch(r"https?://([\w.-]+|\[[\w:.]+\])(:\d{1,5})?(/\S*)?", self.url):
+                raise BurnishError("--llm-url takes an address such as http://localhost:8000/v1.")
         elif not self._key():
             raise BurnishError(f"The model {self.model} needs a key in {keys.OF_PROVIDERS[self.provider][0]}.")
         if not re.fullmatch(r"[!-~]*", self._key()):

@@ -6,8 +6,10 @@ from typing import Any
 from burnish.judge.foreign.protocol import printable
 from burnish.problem.draft import LARGEST, Draft
 
-_FENCE = re.compile(r"^( *)(`{3,}|~{3,}) *([\w+]*)[^\n`]*\n(.*?)^ *\2 *$", re.M | re.S)
-_EDIT = re.compile(r"^<{5,9} ?SEARCH *\n(.*?)^={5,9} *\n(.*?)^>{5,9} ?REPLACE", re.M | re.S)
+_OPENING = re.compile(r"( *+)(`{3,}+|~{3,}+) *+([\w+]*+)[^`]*")
+_SEARCH, _DIVIDER, _REPLACE = (
+    re.compile(f"^{mark}.*\n?", re.M) for mark in ("<{5,9} ?SEARCH", "={5,9} *$", ">{5,9} ?REPLACE")
+)
 _SUFFIXES = dict.fromkeys(("cuda", "cu", "cpp", "c++", "c"), ".cu") | {"toml": ".toml"}
 _SUFFIXES |= dict.fromkeys(("python", "python3", "py", "triton", ""), ".py")
 
@@ -23,7 +25,7 @@ def _answer(reply: str) -> str:
 
 def remarks_in(reply: str) -> dict[str, Any]:
     """As fields of an `Attempt`."""
-    prose = _FENCE.sub("", _answer(reply)[:LARGEST])
+    prose = _parts(_answer(reply)[:LARGEST])[0]
 
     def labelled(label: str) -> list[str]:
         found = re.findall(rf"^[ \t#*>\d.-]*{label}[ *]*:[ *]*\n?(\S.*)", prose, re.M | re.I)
@@ -35,20 +37,39 @@ def remarks_in(reply: str) -> dict[str, Any]:
     }
 
 
+def _parts(answer: str) -> tuple[str, list[tuple[str, str]]]:
+    """Its prose; and each complete block of code, with its language."""
+    prose, blocks, lines = [], [], iter(answer.split("\n"))
+    for line in lines:
+        if not (opening := _OPENING.fullmatch(line)):
+            prose.append(line)
+            continue
+        code = list[str]()
+        for inner in lines:
+            if inner.strip() == opening[2]:
+                blocks.append((opening[3].lower(), "".join(code)))
+                break
+            code.append(inner.removeprefix(opening[1]) + "\n")
+    return "\n".join(prose), blocks
+
+
 def fenced(reply: str) -> list[tuple[str, str]]:
     """Each block of code, with the suffix of a file in its language."""
-    return [
-        (_SUFFIXES[language.lower()], re.sub(rf"(?m)^ {{0,{len(indent)}}}", "", code))
-        for indent, _, language, code in _FENCE.findall(_answer(reply))
-        if language.lower() in _SUFFIXES
-    ]
+    return [(_SUFFIXES[language], code) for language, code in _parts(_answer(reply))[1] if language in _SUFFIXES]
+
+
+def _edits(reply: str) -> list[list[str]]:
+    """Each as the old text and the new. One that is incomplete voids them all."""
+    edits = [_REPLACE.split(part, 1) for part in _SEARCH.split(_answer(reply))[1:]]
+    pairs = [_DIVIDER.split(edit[0], 1) for edit in edits]
+    return pairs if all(len(own) == 2 for own in (*edits, *pairs)) else []
 
 
 def draft_in(reply: str, shown: Draft, keeps_form: bool = False) -> Draft:
     """`shown` is the kernel that the prompt had. With `keeps_form`, Python may not become CUDA C++, nor the reverse."""
     if len(reply) > LARGEST:
         raise Unusable("the reply is too long")
-    if edits := _EDIT.findall(_answer(reply)):
+    if edits := _edits(reply):
         for old, new in edits:
             shown = _edited(shown, old, new)
         return shown

@@ -175,8 +175,10 @@ def deliver(
         apply = f"patch --binary -p1 -d {shlex.quote(result.sequel.patch_folder)}"
         where = f" < {shlex.quote(str(package / writer.PATCH))}" if package else f"\n\n{result.sequel.patch}"
         print(f"To change your own file: {apply}{where}")
-    if package or written:
-        print(f"Wrote {package}. Import it, and call apply(model)." if package else f"Wrote {', '.join(written)}.")
+    if package and not (result.sequel and result.sequel.alone):
+        print(f"Wrote {package}. Import it, and call apply(model).")
+    elif output:
+        print(f"Wrote {', '.join(written) or output}.")
 
 
 def _rates(text: str | None) -> tuple[float, ...] | None:

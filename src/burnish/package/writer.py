@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import BurnishError
+from burnish.keys import redacted
 from burnish.problem.problem import Settings
 from burnish.problem.python_file import FileProblem
 from burnish.search.result import Result
 
 FORMAT = 1
-MANIFEST, PATCH = "manifest.json", "kernel.patch"
+MANIFEST, PATCH, PATCHED = "manifest.json", "kernel.patch", "patched"
 
 
 def _hash(content: bytes) -> str:
@@ -62,7 +63,7 @@ def write(folder: Path, settings: Settings, problem: FileProblem | None, result:
             for number, content in enumerate(files.values()):
                 Path(staging, str(number)).write_bytes(content)
             for number, name in enumerate(files):
-                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 Path(staging, str(number)).replace(folder / name)
         for name in set(old) - files.keys():
             (folder / name).unlink()
@@ -80,9 +81,10 @@ def _contents(problem: FileProblem | None, result: Result) -> dict[str, bytes]:
         if constants := result.constants_file():
             files["constants.pt"] = constants
     if result.sequel and result.sequel.patch:
-        files[PATCH] = result.sequel.patch.encode()
+        texts = {PATCH: result.sequel.patch} | {f"{PATCHED}/{n}": text for n, text in result.sequel.patched.items()}
+        files |= {name: redacted(text).encode() for name, text in texts.items()}
     if problem:
-        files["problem.py"] = f"{ast.unparse(problem.parse())}\n".encode()
+        files["problem.py"] = redacted(f"{ast.unparse(problem.parse())}\n").encode()
     return files
 
 

@@ -78,7 +78,7 @@ def _timing_rows(result: Result) -> list[list[str]]:
 
 def _sequel_remarks(sequel: Sequel) -> list[str]:
     gain = f"{sequel.gain:.2f}x the speed of the compiler's result" if sequel.gain else "the compiler's result stands"
-    lines = [f"{sequel.accepted} of {sequel.attempts} further attempts passed: {gain}."]
+    lines = [f"{sequel.accepted} of {sequel.attempts} further attempts passed" + f": {gain}" * (not sequel.alone) + "."]
     if sequel.requests:
         cost = "at an unknown price" if sequel.cost is None else f"for ${sequel.cost:.2f}"
         lines.append(f"This run made {sequel.requests} requests, of {sequel.tokens:,} tokens, {cost}.")
@@ -108,8 +108,11 @@ def _remarks(result: Result) -> list[str]:
 
 
 def result_view(result: Result, style: box.Box = box.SIMPLE_HEAD, most_regions: int | None = 8) -> Group:
+    title = Text(f"{result.problem} on {result.machine.target or result.machine.device}", "bold")
+    if result.sequel and result.sequel.alone:
+        return Group(title, *map(Text, _remarks(result)))
     parts: list[RenderableType] = [
-        Text(f"{result.problem} on {result.machine.target or result.machine.device}", "bold"),
+        title,
         table(["", "time", "against eager", "plain call", "extra memory", "error"], _timing_rows(result), style),
     ]
     if regions := sorted(result.regions, key=lambda region: -region.repeats * (region.before or 0))[:most_regions]:

@@ -24,6 +24,7 @@ from burnish.judge.foreign.protocol import Quarters, printable
 from burnish.judge.foreign.remote import Limits
 from burnish.judge.judge import LOADING_SECONDS, Judge
 from burnish.judge.workers import Nursery, WorkerFailure, last_words
+from burnish.keys import keyless_environment
 from burnish.problem.problem import Problem
 from burnish.problem.submission import Submission
 from burnish.search.optimize import BASELINE_SECONDS
@@ -39,6 +40,8 @@ BASELINES: dict[str, tuple[str, ...]] = {
 RACE_SECONDS = 0.5
 KEPT_CACHES = 200
 THRESHOLDS = (0.0, 1.0, 2.0)
+_STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+"""Left to itself, glibc goes by a process's past, so the same call may pay for new pages on one side of a race only."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +85,9 @@ class Checker:
         self.workshop = Workshop(device)
         self.home = self.workshop.store.home
         interprets = device == "cpu" and cards.has_triton()
-        self.workers = Nursery("interprets" if interprets else "compiles")
-        shared = {"TRITON_CACHE_DIR": str(self.home / "driver"), "HOME": str(Path.home())}
+        allocator = _STEADY_MALLOC if device == "cpu" else {}
+        self.workers = Nursery("interprets" if interprets else "compiles", keyless_environment() | allocator)
+        shared = {"TRITON_CACHE_DIR": str(self.home / "driver"), "HOME": str(Path.home()), **allocator}
         self.cells = Nursery("interprets" if interprets else "launches", sandbox.clean_environment() | shared)
         self._judges: dict[Judge, dict[str, str]] = {}  # the latest last; each with why a baseline cannot be had
 

@@ -54,7 +54,7 @@ def conclude(campaign: Campaign, targets: list[Target]) -> Result:
         sequel.accepted += sum(own.finding is not None and own.finding.accepted for own in judged)
         if campaign.site.kernel:
             _patch(campaign, target, leader, campaign.site.kernel, sequel)
-        if leader and leader.score > NOTICEABLE:
+        if leader and leader.score > NOTICEABLE and not sequel.alone:
             try:
                 winners.append(_winner(campaign, target, leader))
             except BurnishError as error:
@@ -67,6 +67,8 @@ def conclude(campaign: Campaign, targets: list[Target]) -> Result:
         _adopt(result, best)
     elif best:
         result.notes.append(f"With the new kernels the whole model ran at {best.gain:.2f}x, so they were left out.")
+    if sequel.alone:  # what the compiler could not do with the user's kernel is no news
+        result.notes, result.failures = [], {}
     for target in targets:
         _report(campaign, target, result, next((own for own in won if own.target is target), None))
     return result
@@ -90,10 +92,10 @@ def _patch(campaign: Campaign, target: Target, leader: Attempt | None, kernel: O
     start = campaign.lineage(target).start
     if leader is not start:
         campaign.judge(target, start)
-    sequel.start = verdict_of(start)
+    sequel.start, sequel.alone = verdict_of(start), target.signature is None
     if leader and leader.draft and (leader.score > NOTICEABLE * start.score > 0 or start.failed):
         sequel.patch, sequel.patch_folder = difference(target.start, leader.draft, kernel.saved), str(kernel.folder)
-        sequel.patch_gain = leader.score / start.score if start.score else None
+        sequel.patched, sequel.patch_gain = leader.draft.files, leader.score / start.score if start.score else None
 
 
 def _winner(campaign: Campaign, target: Target, attempt: Attempt) -> _Winner:

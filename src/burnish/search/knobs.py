@@ -124,7 +124,7 @@ def _in_python(file: str, text: str, declared: Collection[str]) -> Iterator[tupl
             kernel, given = ast.unparse(node.func.value), {keyword.arg: keyword.value for keyword in node.keywords}
             follows = any(isinstance(own, ast.Lambda) for own in ast.walk(node.func.slice)) or "grid = lambda" in text
             for name, value in given.items():  # a tile can change alone only if the grid follows it
-                if name and (follows or name in declared or name.startswith("num_") or re.search("K$", name)):
+                if name and (follows or name in declared or name.startswith("num_") or name.endswith(("_K", "BK"))):
                     yield from number(f"{kernel}.{name}", value)
             if node.args and not given.keys() & {"num_warps", None} and "autotune" not in text:
                 _, end = max(span(own) for own in (*node.args, *given.values()))

@@ -70,6 +70,8 @@ class Sequel(BaseModel):
     start: Verdict | None = None  # on the user's own kernel
     patch: str | None = None  # to that kernel
     patch_folder: str = "."  # which its paths are relative to
+    patched: dict[str, str] = {}  # its files, as the patch leaves them
+    alone: bool = False  # whether the patch is the whole result, since no plan could call that kernel
     patch_gain: float | None = None
 
 
