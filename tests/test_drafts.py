@@ -30,7 +30,9 @@ seeded = settings(max_examples=60, derandomize=True, deadline=None)
         f"<think>\n```python\n{kernel('return 0')}```\n</think>\n{reply(RIGHT)}",
         "1. The file:\n" + "".join(f"   {line}\n" for line in f"```python\n{RIGHT}```".splitlines()),
         edit("(x[:, None] * self.weight).sum(-1)", "x @ self.weight.T"),
-        "```diff\n" + edit("        return (x[:, None] * self.weight).sum(-1)  ", "        return x @ self.weight.T") + "```",
+        "```diff\n"
+        + edit("        return (x[:, None] * self.weight).sum(-1)  ", "        return x @ self.weight.T")
+        + "```",
     ],
 )
 def test_replies_as_models_write_them(text):
@@ -76,7 +78,9 @@ def test_any_jumble_gives_a_draft_or_a_reason(lines):
         assert str(flaw)
 
 
-@pytest.mark.parametrize("unit", ["```python\n", "<<<<<<< SEARCH\n=======\n", " ", "Idea" + " " * 500, "`"], ids=range(5))
+@pytest.mark.parametrize(
+    "unit", ["```python\n", "<<<<<<< SEARCH\n=======\n", " ", "Idea" + " " * 500, "`"], ids=range(5)
+)
 def test_a_model_that_repeats_itself_for_a_megabyte(unit):
     text = unit * (LARGEST // len(unit))
     assert not remarks_in(text)["idea"]
@@ -105,7 +109,9 @@ def test_code_that_does_more_than_compute_is_screened(line):
     assert objections(Draft.of(f"{RIGHT}\n{line}\n")) and not objections(Draft.of(RIGHT))
 
 
-@pytest.mark.parametrize("name", ["monarch_linear.py", "message_passing.py", "nbody.cu", "transpose/after/transpose.cu"])
+@pytest.mark.parametrize(
+    "name", ["monarch_linear.py", "message_passing.py", "nbody.cu", "transpose/after/transpose.cu"]
+)
 def test_the_examples_pass_the_screen_and_have_knobs(name):
     draft = Draft.read(EXAMPLES / name)
     assert not objections(draft) and "odel-written" in draft.text

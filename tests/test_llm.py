@@ -187,7 +187,9 @@ def test_from_python_with_requests_in_parallel_and_sizes_that_vary(monkeypatch):
     model, x = TwoRegions(), torch.randn(256, 16)
     with Server(answer, answer) as server:
         llm = api.LLM("scripted", server.url, strategy="pareto", parallel=2, max_steps=2)
-        fast = api.optimize(model, x, llm=llm, strict=True, dynamic={"x": {0: torch.export.Dim("rows", min=64, max=512)}})
+        fast = api.optimize(
+            model, x, llm=llm, strict=True, dynamic={"x": {0: torch.export.Dim("rows", min=64, max=512)}}
+        )
     assert "64 <= " in server.requests[0].prompt and api.result_of(fast).sequel.authors == ["scripted"]
     with torch.no_grad():
         torch.testing.assert_close(fast(x[:99]), model(x[:99]))

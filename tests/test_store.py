@@ -19,7 +19,10 @@ from burnish.store.store import FORMAT, Store
 
 def rows(path):
     with contextlib.closing(sqlite3.connect(path)) as database:
-        return {name: database.execute(f"SELECT * FROM {name}").fetchall() for name in ("runs", "candidates", "verdicts", "facts")}
+        return {
+            name: database.execute(f"SELECT * FROM {name}").fetchall()
+            for name in ("runs", "candidates", "verdicts", "facts")
+        }
 
 
 def test_a_store_of_format_1_opens_whole(tmp_path):

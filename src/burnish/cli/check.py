@@ -23,7 +23,7 @@ Timeout = Annotated[str, typer.Option(help="The most time for each candidate, co
 
 
 def check(
-    problem: Annotated[Path, typer.Argument(help="A Python file that defines Model and get_inputs().")],
+    problem: Annotated[Path, typer.Argument(help="A file that defines Model and get_inputs(), or a task.")],
     candidates: Annotated[
         list[str], typer.Argument(help="file.py with ModelNew, file.py:function, file.cu, or a package's folder.")
     ],
@@ -52,13 +52,13 @@ def check(
     as_json: shared.Json = False,
 ) -> None:
     """Say whether kernels are right, and how fast."""
-    from burnish.problem.submission import read_submission
+    from burnish.problem.formats.solutions import read_solution
     from burnish.report.verdicts import findings_view
     from burnish.search.checking import Checker, Rules, fast_p
 
     settings = shared.settings(device, dtype, evaluate, precision, domains)
     task = shared.problem(problem, overrides, settings)
-    submissions = [read_submission(candidate) for candidate in candidates]
+    submissions = [read_solution(candidate, task) for candidate in candidates]
     baselines: Any = against.value
     rules = Rules(
         against=baselines,

@@ -34,7 +34,7 @@ Dynamic = Annotated[
 
 def optimize(
     problem: Annotated[
-        str | None, typer.Argument(help="A Python file that defines Model and get_inputs(); hf:NAME; or timm:NAME.")
+        str | None, typer.Argument(help="A file that defines Model and get_inputs(); a task; hf:NAME; timm:NAME.")
     ] = None,
     output: Output = None,
     home: formats.Format = None,

@@ -16,7 +16,7 @@ class Against(StrEnum):
 
 
 def profile(
-    problem: Annotated[Path, typer.Argument(help="A Python file that defines Model and get_inputs().")],
+    problem: Annotated[Path, typer.Argument(help="A file that defines Model and get_inputs(), or a task.")],
     candidate: Annotated[str | None, typer.Argument(help="Check this too, and diagnose its kernels.")] = None,
     ncu: Annotated[bool, typer.Option("--ncu", help="Diagnose from hardware counters, with Nsight Compute.")] = False,
     against: Annotated[Against, typer.Option(help="The baselines to time.")] = Against.COMPILE,
@@ -33,14 +33,14 @@ def profile(
     as_json: shared.Json = False,
 ) -> None:
     """Show where the time goes, and how far the floor is."""
-    from burnish.problem.submission import read_submission
+    from burnish.problem.formats.solutions import read_solution
     from burnish.report.verdicts import profile_view
     from burnish.search import profiling
     from burnish.search.checking import Checker, Rules
 
     settings = shared.settings(device, dtype, evaluate, precision, domains)
     task = shared.problem(problem, overrides, settings)
-    submission = read_submission(candidate) if candidate else None
+    submission = read_solution(candidate, task) if candidate else None
     baselines: Any = against.value
     seconds = shared.seconds("--timeout", timeout)
     rules = Rules(against=baselines, fixed_sizes=fixed_sizes, finite=finite, sandbox=not no_sandbox, timeout=seconds)

@@ -9,7 +9,6 @@ from rich.text import Text
 
 from burnish.judge import baselines
 from burnish.judge.verdict import Timing
-from burnish.search.bench import Record, summarise
 from burnish.search.result import OURS, Result, Sequel
 
 
@@ -76,7 +75,7 @@ def _timing_rows(result: Result) -> list[list[str]]:
     return rows + [["floor", duration(result.floor), "", "", "", ""]] * (result.floor is not None)
 
 
-def _sequel_remarks(sequel: Sequel) -> list[str]:
+def sequel_remarks(sequel: Sequel) -> list[str]:
     gain = f"{sequel.gain:.2f}x the speed of the compiler's result" if sequel.gain else "the compiler's result stands"
     lines = [f"{sequel.accepted} of {sequel.attempts} further attempts passed" + f": {gain}" * (not sequel.alone) + "."]
     if sequel.requests:
@@ -94,7 +93,7 @@ def _sequel_remarks(sequel: Sequel) -> list[str]:
 
 
 def _remarks(result: Result) -> list[str]:
-    lines = _sequel_remarks(result.sequel) if result.sequel else []
+    lines = sequel_remarks(result.sequel) if result.sequel else []
     if result.winner == "plan" and result.candidate and result.verdict:
         lines += [f"Rewrites: {', '.join(result.candidate.rewrites)}."] * bool(result.candidate.rewrites)
         lines.append(f"Errors are against {result.verdict.basis}. Trials passed: {', '.join(result.verdict.trials)}.")
@@ -138,39 +137,3 @@ def markdown(result: Result) -> str:
         blocks.append(captured.get().strip().replace("<", "&lt;"))
     blocks.append(f"Burnish {machine.burnish}, PyTorch {machine.torch}, Triton {machine.triton or 'absent'}.")
     return "# " + "\n\n".join(blocks) + "\n"
-
-
-def bench_view(records: Sequence[Record]) -> RenderableType:
-    def row(record: Record) -> list[str]:
-        result = record.result
-        timings = result.timings if result else {}
-        times = [
-            duration(timings[name].seconds) if name in timings else "failed" * (not result or name in result.failures)
-            for name in (*baselines.ALL, OURS)
-        ]
-        found = f"{result.seconds:.0f} s" if result else ""
-        return [
-            record.problem,
-            record.dtype,
-            *times,
-            duration(result.floor if result else None),
-            f"{record.speedup:.2f}x",
-            found,
-        ]
-
-    headers = ["problem", "dtype", *baselines.ALL, OURS, "floor", "speed-up", "found in"]
-    lines = [f"{record.problem}: {record.failure}" for record in records if record.failure]
-    lines += [f"{r.problem}: {name} {why}" for r in records if r.result for name, why in r.result.failures.items()]
-    for summary in summarise(records):
-        lines.append(
-            f"{summary.dtype}, {summary.problems} problems: geomean {summary.geomean:.2f}x "
-            f"and median {summary.median:.2f}x the best PyTorch path; "
-            f"{summary.generated_share:.0%} of the time in generated kernels."
-        )
-        lines += [
-            f"  {what}: {', '.join(names)}"
-            for what, names in (("Lost", summary.losses), ("Failed", summary.failures))
-            if names
-        ]
-    lines.append(f"On {', '.join(sorted({record.machine.device for record in records}))}.")
-    return Group(table(headers, map(row, records), left=2), *map(Text, lines))
