@@ -16,7 +16,7 @@ from burnish import BurnishError
 from burnish.search import fleet
 from burnish.search.fleet import ATTEMPTS, Fleet
 from burnish.search.records import read_records
-from burnish.search.station import StationLost
+from burnish.search.station import StationAbsent, StationLost
 
 OFFLINE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
@@ -28,7 +28,7 @@ class Scripted:
     seats: int = 1
     ran: list = field(default_factory=list)
 
-    def successor(self):
+    def successor(self, wanted):
         return Scripted(self.name, self.lives - 1, self.seats, self.ran) if self.lives else None
 
 
@@ -70,6 +70,15 @@ def test_a_job_that_kills_its_stations_is_given_up():
     station = Scripted("a", lives=10)
     answers = Fleet([station]).map(work, range(3), lambda station, job, reason: reason)
     assert answers == [0, f"Its worker was lost {ATTEMPTS} times: gone", 2] and station.ran.count(1) == ATTEMPTS
+
+
+def test_stations_that_were_gone_already_do_not_count_against_a_job():
+    def work(station, job):
+        if station.lives:
+            raise StationAbsent("gone")
+        return job
+
+    assert Fleet([Scripted("a", lives=2 * ATTEMPTS)]).map(work, range(2), None) == [0, 1]
 
 
 def test_a_fault_in_the_work_is_raised():

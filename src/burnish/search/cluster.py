@@ -4,6 +4,8 @@ import contextlib
 import importlib.util
 import logging
 import os
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -16,7 +18,7 @@ from burnish.problem.submission import Submission, read_submission
 from burnish.search.checking import Rules
 from burnish.search.planning import Progress
 from burnish.search.result import Machine
-from burnish.search.station import Found, LocalStation, Search, StationLost
+from burnish.search.station import Found, LocalStation, Search, StationAbsent, StationLost
 from burnish.search.workshop import source_digest
 
 STARTING_SECONDS = 120.0
@@ -36,6 +38,9 @@ class _Host:
         self.station = LocalStation(cards.choose_device(kind), cores, target)
         return self.station.machine, self.station.seats, source_digest()
 
+    def answer(self) -> None:
+        """That it is still there."""
+
     def call(self, method: str, problem: FileProblem, files: dict[str, bytes], *args: Any) -> Any:
         """The problem is read where it lies if this machine has it too, and otherwise from `files`."""
         try:
@@ -52,7 +57,9 @@ def _quiet(text: str) -> None:
 
 
 class RemoteStation:
-    def __init__(self, kind: str, target: str | None, node: str | None) -> None:
+    def __init__(
+        self, kind: str, target: str | None, node: str | None, wanted: Callable[[], bool] = lambda: True
+    ) -> None:
         """One on the CPU keeps to its `node`. One on a GPU goes wherever a card is free."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -62,8 +69,11 @@ class RemoteStation:
         options = {"num_cpus": 0, "num_gpus": int(kind != "cpu"), "scheduling_strategy": placement}
         host: Any = ray.remote(_Host)
         self.actor = host.options(**options, max_concurrency=MAX_SEATS).remote()
+        opening, deadline = self.actor.open.remote(kind, target), time.monotonic() + STARTING_SECONDS
+        while wanted() and time.monotonic() < deadline and not ray.wait([opening], timeout=0.2)[0]:
+            pass
         try:
-            self.machine, seats, source = ray.get(self.actor.open.remote(kind, target), timeout=STARTING_SECONDS)
+            self.machine, seats, source = ray.get(opening, timeout=0.2)
         except ray.exceptions.RayError as error:
             self.close()
             raise StationLost(_cause(error)) from error
@@ -78,6 +88,10 @@ class RemoteStation:
         problem = replace(problem, path=problem.path.resolve())
         files = read_submission(problem.path).files if problem.path.suffix == ".py" else {}
         files = files | {problem.path.name: problem.path.read_bytes()}
+        try:
+            ray.get(self.actor.answer.remote())
+        except ray.exceptions.RayError as error:
+            raise StationAbsent(_cause(error)) from error
         try:
             answer = ray.get(self.actor.call.remote(method, problem, files, *args))
         except ray.exceptions.RayTaskError as error:
@@ -95,10 +109,10 @@ class RemoteStation:
     def check(self, problem: FileProblem, submission: Submission, rules: Rules) -> Finding:
         return self._call("check", problem, submission, rules)
 
-    def successor(self) -> "RemoteStation | None":
+    def successor(self, wanted: Callable[[], bool]) -> "RemoteStation | None":
         self.close()
         with contextlib.suppress(StationLost):
-            return RemoteStation(*self.arguments)
+            return RemoteStation(*self.arguments, wanted)
         return None
 
     def close(self) -> None:
@@ -123,7 +137,7 @@ def stations(address: str, kind: str, target: str | None) -> list[RemoteStation]
     try:
         if not ray.is_initialized():
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise BurnishError(f"Cannot join a Ray cluster at {address}: {describe(error)}") from error
     nodes = [node for node in ray.nodes() if node["Alive"]]
     places: list[str | None] = [node["NodeID"] for node in nodes if node["Resources"].get("CPU")]

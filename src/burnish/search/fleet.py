@@ -9,7 +9,7 @@ import torch
 
 from burnish.device import cards
 from burnish.errors import BurnishError
-from burnish.search.station import LocalStation, Station, StationLost
+from burnish.search.station import LocalStation, Station, StationAbsent, StationLost
 
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")
@@ -52,9 +52,11 @@ class Fleet:
     ) -> list[Answer]:
         """`work(station, job)` for each job, with `seats` at a time on a station, or else as many as suit it."""
         run = _Run(self.stations, work, jobs, given_up)
-        for place in range(len(self.stations) if jobs else 0):
-            threading.Thread(target=run.attend, args=(place, seats), daemon=True).start()
-        return run.answers()
+        attendants = [_started(run.attend, place, seats) for place in range(len(self.stations))]
+        answers = run.answers()
+        for thread in attendants:
+            thread.join()
+        return answers
 
     def __enter__(self) -> Self:
         return self
@@ -65,6 +67,11 @@ class Fleet:
     def close(self) -> None:
         for station in self.stations:
             station.close()
+
+
+def _started(function: Callable[..., None], *args: Any) -> threading.Thread:
+    (thread := threading.Thread(target=function, args=args, daemon=True)).start()
+    return thread
 
 
 class _Run(Generic[Job, Answer]):
@@ -102,12 +109,9 @@ class _Run(Generic[Job, Answer]):
             while not self.over:
                 station, lost = self.stations[place], threading.Event()
                 count = min(seats or station.seats, len(self.jobs))
-                threads = [threading.Thread(target=self._sit, args=(station, lost), daemon=True) for _ in range(count)]
-                for thread in threads:
-                    thread.start()
-                for thread in threads:
+                for thread in [_started(self._sit, station, lost) for _ in range(count)]:
                     thread.join()
-                if self.over or not lost.is_set() or (successor := station.successor()) is None:
+                if not lost.is_set() or not (successor := station.successor(lambda: not self.over)):
                     break
                 self.stations[place] = successor
         finally:
@@ -123,7 +127,7 @@ class _Run(Generic[Job, Answer]):
                     answers[number] = self.work(station, self.jobs[number])
                 except StationLost as loss:
                     lost.set()
-                    self.losses[number] += 1
+                    self.losses[number] += not isinstance(loss, StationAbsent)
                     if self.losses[number] == ATTEMPTS:
                         reason = f"Its worker was lost {ATTEMPTS} times: {loss}"
                         answers[number] = self.given_up(station, self.jobs[number], reason)

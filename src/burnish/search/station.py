@@ -1,5 +1,6 @@
 """One card, and the work that it can be given. A problem's candidates and baselines all run on the same one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -31,6 +32,10 @@ class StationLost(Exception):
     """Its process or its machine went away, through no known fault of the job's."""
 
 
+class StationAbsent(StationLost):
+    """It was gone before the job began."""
+
+
 class Station(Protocol):
     machine: Machine
     seats: int  # how many searches it can have in progress
@@ -40,8 +45,8 @@ class Station(Protocol):
     def check(self, problem: FileProblem, submission: Submission, rules: Rules) -> Finding:
         """For one thread at a time."""
 
-    def successor(self) -> "Station | None":
-        """To take its place once it is lost."""
+    def successor(self, wanted: Callable[[], bool]) -> "Station | None":
+        """To take its place once it is lost. It is waited for only while it is `wanted`."""
 
     def close(self) -> None: ...
 
@@ -68,7 +73,7 @@ class LocalStation:
         self.checker = self.checker or Checker(self.workshop.device)
         return self.checker.check(self._placed(problem), submission, rules)
 
-    def successor(self) -> None:
+    def successor(self, wanted: Callable[[], bool]) -> None:
         return None
 
     def close(self) -> None:
