@@ -136,8 +136,9 @@ def test_shifted():
     results["test_case_2"] = shifted(results["test_case_1"].view(7, 10), by=2.0)
     return results
 
-test_results = test_shifted()
-print(test_results)
+if __name__ == "__main__":
+    test_results = test_shifted()
+    print(test_results)
 """
     return write(path, f"{SHIFTED}\n{SEPARATOR}\n{test}")
 

@@ -113,7 +113,7 @@ def test_an_exported_program(tmp_path):
 
 def every_format(root):
     write(root / "level1/3_dense.py", DENSE)
-    write(root / "level1/helper.py", "VALUE = 1")
+    write(root / "level1/helper.py", "def get_inputs_to_dump(): ...")
     tasks.sol(root / "sol/rows")
     tasks.flashinfer(root / "set")
     tasks.gpumode(root / "mode/relu")
@@ -146,6 +146,7 @@ def test_a_folder_of_every_format_reads_alike_as_windows_saves_it(tmp_path):
         ("sol/rows/definition.json", '"value"', '"size"', r"definition.json: axes F value: the type const needs one"),
         ("sol/rows/definition.json", "F // 2", "G // 2", "axes half expression: there is no axis G"),
         ("sol/rows/definition.json", "def run", "def walk", "definition.json: reference defines no run"),
+        ("sol/rows/definition.json", "run(x, rstd,", "run(rstd, x,", "inputs: they must be in the order that run"),
         ("sol/rows/definition.json", "def run", "def (", "reference, line 3: syntax error"),
         (
             "sol/rows/workload.jsonl",
@@ -200,6 +201,13 @@ def test_solutions_to_a_definition(tmp_path):
     escaping["sources"][0]["path"] = "../main.py"
     with pytest.raises(BurnishError, match=r"sources 0 path: .* must be relative"):
         outcome(task, write(tmp_path / "escaping.json", json.dumps(escaping)))
+
+
+def test_robust_kbench_kernels_in_either_layout(tmp_path):
+    entries = suite.entries([tasks.robust(tmp_path / "power")], {"case": "0"}, [Settings(device="cuda")])
+    kernels = [write(tmp_path / "run" / name, "// C++") for name in ("power/backward/kernel.cu", "power/forward.cu")]
+    found = list(suite.with_solutions(entries, tmp_path / "run"))
+    assert [entry.solution for entry in found] == [*map(str, kernels)] and all(entry.submission for entry in found)
 
 
 def test_solutions_to_gpumode_and_tritonbench(tmp_path):

@@ -67,7 +67,7 @@ def bench_view(records: Sequence[Record]) -> RenderableType:
         speed += f"; {summary.generated_share:.0%} of the time in generated kernels" * bool(summary.generated_share)
         lines.append(f"{summary.dtype}, {summary.problems} problems: {speed if summary.timed else 'none was timed'}.")
         lines += [
-            f"  {what}: {', '.join(names)}"
+            f"  {what}: {', '.join(dict.fromkeys(names))}"
             for what, names in (("Lost", summary.losses), ("Failed", summary.failures))
             if names
         ]

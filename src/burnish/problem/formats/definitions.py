@@ -1,5 +1,6 @@
 """SOL-ExecBench's and FlashInfer-Bench's definitions, with their workloads or traces."""
 
+import ast
 import glob
 import re
 from dataclasses import dataclass
@@ -134,6 +135,10 @@ def _check_definition(definition: Definition, path: Path) -> None:
             for unknown in (size for size in operand.shape or () if size not in definition.axes and not size.isdigit()):
                 raise BurnishError(f"{path}: {side} {name} shape: there is no axis {unknown}.")
     require(definition.reference, f"{path}: reference", *filter(None, ["run", definition.custom_inputs_entrypoint]))
+    for run in (node for node in ast.parse(definition.reference).body if isinstance(node, ast.FunctionDef)):
+        taken, given = [own.arg for own in run.args.args], [*definition.inputs]
+        if run.name == "run" and taken != given and sorted(taken) == sorted(given):  # as after sorting a file's keys
+            raise BurnishError(f"{path}: inputs: they must be in the order that run takes them: {', '.join(taken)}.")
 
 
 def _dataset_of(path: Path) -> Path | None:
