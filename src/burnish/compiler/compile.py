@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from burnish.compiler import components, gates, grouping, inlining, layers, storage
-from burnish.compiler.emit.module import HostStep, print_module
+from burnish.compiler.emit.module import HostStep, for_amd, print_module
 from burnish.compiler.emit.printer import reserved_names
 from burnish.compiler.form import Form
 from burnish.compiler.ir.stages import Program
@@ -182,9 +182,10 @@ class RegionCompiler:
             preparing += once
             running += each_call
         chosen = {key: menu.chosen for key, menu in scheduler.menus.items()}
+        text = print_module(self.graph, preparing, running, choice.form.overlaps)
         candidate = Candidate(
             name="library call and generated kernels" if choice.form.library else "generated kernels",
-            source=print_module(self.graph, preparing, running, choice.form.overlaps),
+            source=for_amd(text) if self.card.gfx else text,
             knobs={key: dataclasses.asdict(schedule) for key, schedule in chosen.items()},
         )
         return Compiled(candidate, Choice(choice.form, tuple(chosen.items())), scheduler.menus)

@@ -17,10 +17,11 @@ class Card:
     capability: tuple[int, int]
     processors: int  # streaming multiprocessors
     shared_bytes: int  # the most that one program may use
+    gfx: str | None = None  # the architecture, of an AMD card
 
     @property
     def has_tma(self) -> bool:
-        return self.capability >= (9, 0)
+        return self.capability >= (9, 0) and not self.gfx
 
 
 TARGETS = {
@@ -31,6 +32,7 @@ TARGETS = {
     "h200": Card("NVIDIA H200", (9, 0), 132, 232448),
     "l4": Card("NVIDIA L4", (8, 9), 58, 101376),
     "l40s": Card("NVIDIA L40S", (8, 9), 142, 101376),
+    "mi300x": Card("AMD Instinct MI300X", (9, 4), 304, 65536, "gfx942"),
     "rtx3090": Card("NVIDIA GeForce RTX 3090", (8, 6), 82, 101376),
     "rtx4090": Card("NVIDIA GeForce RTX 4090", (8, 9), 128, 101376),
     "rtx5090": Card("NVIDIA GeForce RTX 5090", (12, 0), 170, 101376),

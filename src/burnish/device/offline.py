@@ -43,6 +43,8 @@ class _AbsentCard:
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget
 
+        if self.card.gfx:
+            return GPUTarget("hip", self.card.gfx, 64)
         return GPUTarget("cuda", self.card.capability[0] * 10 + self.card.capability[1], 32)
 
 
@@ -116,6 +118,9 @@ def compile_for(
 def _resources(kernel: Any) -> Resources:
     import triton
 
+    if listing := kernel.asm.get("amdgcn"):
+        usage = dict(re.findall(r"; (\w+): (\d+)", listing))
+        return Resources(kernel.name, int(usage["NumVgprs"]), int(usage["ScratchSize"]), kernel.metadata.shared, False)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+PORTABLE = INTERPRETED  # whether to do without PTX
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
@@ -52,7 +53,7 @@ def prod_along(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
     """One instruction, within one rounding, for 1 <= x."""
-    if INTERPRETED:
+    if PORTABLE:
         return 1 / x
     else:
         return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
@@ -61,7 +62,7 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def exp_of_difference(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """exp(x - peak) for x <= peak. The subtraction must not fuse with a product that made x, or peak - peak != 0."""
-    if INTERPRETED:
+    if PORTABLE:
         difference = x - peak
     else:
         difference = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [x, peak], tl.float32, True, 1)
@@ -84,7 +85,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def tanh_bfloat16(x: tl.tensor) -> tl.tensor:
     """One instruction, good to 11 bits."""
-    if INTERPRETED:
+    if PORTABLE:
         return tanh(x)
     else:
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
@@ -118,7 +119,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_bfloat16(x: tl.tensor) -> tl.tensor:
     """Rounded, and still in fp32. Converted by itself, a value would go through the slow unit that does exp."""
-    if INTERPRETED:
+    if PORTABLE:
         return x.to(tl.bfloat16).to(tl.float32)
     else:
         return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
@@ -134,7 +135,7 @@ def to_tf32(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def nudged(x: tl.tensor) -> tl.tensor:
     """Half a last place of TF32 further from zero, so that the tensor cores, which truncate, round it to nearest."""
-    if INTERPRETED:
+    if PORTABLE:
         return to_tf32(x)
     else:
         return tl.fma((x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True), 2.0**-11, x)
@@ -168,7 +169,7 @@ def field_as_float(word: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr) -> 
 @triton.jit
 def half_fma(x: tl.tensor, scale: tl.tensor, bias: tl.tensor) -> tl.tensor:
     """On pairs of 16-bit floats."""
-    if INTERPRETED:
+    if PORTABLE:
         return (x.to(tl.float32) * tl.cast(scale, tl.float32) + tl.cast(bias, tl.float32)).to(x.dtype)
     else:
         code: tl.constexpr = "fma.rn." + ("bf16" if x.dtype == tl.bfloat16 else "f16") + "x2 $0, $1, $2, $3;"
@@ -183,7 +184,7 @@ def field_as_half(
     """The field minus ZERO, two words at a time. It becomes the last bits of a float that counts in ones."""
     if BITS == 8 and tl.bfloat16 == DTYPE:  # which has room for seven
         return half_fma(field_as_half(word, SHIFT + 7, 1, 0, DTYPE), 128.0, field_as_half(word, SHIFT, 7, ZERO, DTYPE))
-    elif INTERPRETED:
+    elif PORTABLE:
         return (field_as_float(word, SHIFT, BITS) - ZERO).to(DTYPE)
     else:
         base: tl.constexpr = 128.0 if tl.bfloat16 == DTYPE else 1024.0
@@ -262,7 +263,7 @@ def by_rows(x: tl.tensor) -> tl.tensor:
 def settled(total: tl.tensor) -> tl.tensor:
     """Wait for a dot. Otherwise Triton 3.6 lets the next step overwrite a left operand that is still being read from
     registers."""
-    if INTERPRETED:
+    if PORTABLE:
         return total
     else:
         return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)

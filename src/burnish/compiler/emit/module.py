@@ -116,3 +116,8 @@ def _launch(kernel: Kernel) -> list[str]:
     if kernel.exchanges:
         return [f"for _ in range({kernel.exchanges + 1} if INTERPRETED else 1):", f"    {launch}"]
     return [launch]
+
+
+def for_amd(module: str) -> str:
+    """Such a card takes no PTX, and its matrix units multiply fp32 as it is."""
+    return module.replace("PORTABLE = INTERPRETED", "PORTABLE = tl.constexpr(True)").replace('"tf32x3"', '"ieee"')
