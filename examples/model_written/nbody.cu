@@ -27,21 +27,23 @@ __global__ void __launch_bounds__(32 * WARPS) pairs(const float* position, const
   const int mine = pair % tiles, theirs = (mine + pair / tiles) % tiles;
 
   float4 own[OWN];
-  float3 pull[OWN];
+  float3 pulls[OWN];
 #pragma unroll
   for (int i = 0; i < OWN; i++) {
     own[i] = body(position, mass, mine * TILE + 32 * i + lane, bodies);
-    pull[i] = make_float3(0, 0, 0);
+    pulls[i] = make_float3(0, 0, 0);
   }
 #pragma unroll 1
   for (int start = theirs * TILE; start < (theirs + 1) * TILE; start += 32) {
     __syncwarp();
     visitors[warp][lane] = body(position, mass, start + lane, bodies);
     __syncwarp();
-    float3 back = make_float3(0, 0, 0);  // the pull on a visitor, which goes round the warp with it
+    float3 pull[OWN] = {};  // short sums round less
+    float3 back = {};       // the pull on a visitor, which goes round the warp with it
 #pragma unroll UNROLL
     for (int step = 0; step < 32; step++) {
       const float4 other = visitors[warp][(lane + step) % 32];
+      float3 push = {};
 #pragma unroll
       for (int i = 0; i < OWN; i++) {
         const float x = other.x - own[i].x, y = other.y - own[i].y, z = other.z - own[i].z;
@@ -49,16 +51,18 @@ __global__ void __launch_bounds__(32 * WARPS) pairs(const float* position, const
         asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(fmaf(x, x, fmaf(y, y, fmaf(z, z, 1e-2f)))));
         const float cube = inverse * inverse * inverse, there = cube * other.w, here = cube * own[i].w;
         pull[i].x += there * x, pull[i].y += there * y, pull[i].z += there * z;
-        back.x -= here * x, back.y -= here * y, back.z -= here * z;
+        push.x += here * x, push.y += here * y, push.z += here * z;
       }
-      back.x = __shfl_sync(~0u, back.x, lane + 1);
-      back.y = __shfl_sync(~0u, back.y, lane + 1);
-      back.z = __shfl_sync(~0u, back.z, lane + 1);
+      back.x = __shfl_sync(~0u, back.x - push.x, lane + 1);
+      back.y = __shfl_sync(~0u, back.y - push.y, lane + 1);
+      back.z = __shfl_sync(~0u, back.z - push.z, lane + 1);
     }
+#pragma unroll
+    for (int i = 0; i < OWN; i++) pulls[i].x += pull[i].x, pulls[i].y += pull[i].y, pulls[i].z += pull[i].z;
     if (mine != theirs) put(partial, mine, start + lane, bodies, back);
   }
 #pragma unroll
-  for (int i = 0; i < OWN; i++) put(partial, theirs, mine * TILE + 32 * i + lane, bodies, pull[i]);
+  for (int i = 0; i < OWN; i++) put(partial, theirs, mine * TILE + 32 * i + lane, bodies, pulls[i]);
 }
 
 __global__ void total(const float* partial, float* out, int tiles, int size) {
