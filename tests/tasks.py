@@ -96,6 +96,16 @@ def robust(folder):
         class AutogradFunction(torch.autograd.Function):
             backward_fn = None
 
+            @staticmethod
+            def forward(ctx, x, weight, power):
+                ctx.save_for_backward(x, weight)
+                ctx.power = power
+                return forward_fn(x, weight, power)
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return *AutogradFunction.backward_fn(gradient, *ctx.saved_tensors, ctx.power), None
+
         def forward_fn(x, weight, power):
             return (x * weight) ** power
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import types
 import sys
 
 import pytest
@@ -15,6 +16,7 @@ from burnish.cli import shared
 from burnish.graph.capture import capture
 from burnish.problem.formats import task_files
 from burnish.problem.formats.solutions import read_solution
+from burnish.problem.formats.task import filled
 from burnish.problem.problem import Settings
 from burnish.search import suite
 
@@ -208,6 +210,20 @@ def test_robust_kbench_kernels_in_either_layout(tmp_path):
     kernels = [write(tmp_path / "run" / name, "// C++") for name in ("power/backward/kernel.cu", "power/forward.cu")]
     found = list(suite.with_solutions(entries, tmp_path / "run"))
     assert [entry.solution for entry in found] == [*map(str, kernels)] and all(entry.submission for entry in found)
+
+
+def test_a_backward_kernel_is_timed_without_the_forward_pass(tmp_path):
+    def backward(gradient, x, weight, power):
+        inner = gradient * power * (x * weight) ** (power - 1)
+        return inner * weight, (inner * x).sum(0)
+
+    problem = shared.problem(tasks.robust(tmp_path / "power") / "func_backward.py", [], Settings())
+    instance, names = problem.load(), {"extension": types.SimpleNamespace(backward=backward)}
+    exec(problem.task.model + filled("kernel_backward"), names)
+    solution = names["ModelNew"](*instance.init[0])
+    for inputs in (instance.inputs, [tensor + 1 for tensor in instance.inputs]):
+        torch.testing.assert_close(instance.call(inputs, solution), instance.call(inputs))
+    assert "pow(" not in solution.saving.code and "pow." not in solution.saving.code
 
 
 def test_solutions_to_gpumode_and_tritonbench(tmp_path):
