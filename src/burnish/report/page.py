@@ -70,7 +70,7 @@ def _render(template: str, sources: Sources, **values: Any) -> str:
         "BASELINES": baselines.ALL,
         "charts": charts,
         "headline": tables.headline,
-        "sequel_remarks": tables._sequel_remarks,
+        "sequel_remarks": tables.sequel_remarks,
         "Lineage": Lineage,
         "line_of_best": lambda lineage: _line_of_best(lineage, sources),
         "roofline_of": _roofline_of,

@@ -14,7 +14,6 @@ from burnish.problem.submission import Submission
 from burnish.search.checking import Rules
 from burnish.search.fleet import Fleet
 from burnish.search.records import Record, Results
-from burnish.search.records import summarise as summarise
 from burnish.search.result import Machine, Result
 from burnish.search.station import Search, Station
 from burnish.search.workshop import source_digest
