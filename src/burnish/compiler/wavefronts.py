@@ -21,6 +21,7 @@ from burnish.problem.tensors import Meta
 
 def lower_wavefronts(layers: Layers, lowering: Lowering, frozen: set[str], card: Card) -> Iterator[Program | Wavefront]:
     count, x = _layers_in_each(layers, card), layers.x
+    lowering.tf32_products = False  # every later step would carry the error
     for first in range(0, layers.depth, count):
         last = min(first + count, layers.depth)
         y = layers.output_of(last - 1, lowering)
@@ -72,7 +73,7 @@ def _wavefront(layers: Layers, lowering: Lowering, numbers: range, x: Tensor, y:
             return value
 
         meta = Meta.dense((len(pieces), *pieces[0].shape), x.meta.dtype)
-        return lowering.pin(name, meta, element, rounds=not place and lowering.tf32_products)
+        return lowering.pin(name, meta, element, rounds=False)
 
     sums, states, following = _cell(layers, lowering, extents, unit)
     words = torch.int32 if extents.itemsize == 4 else torch.int16
@@ -82,6 +83,7 @@ def _wavefront(layers: Layers, lowering: Lowering, numbers: range, x: Tensor, y:
     return Wavefront(
         name=lowering.names.fresh("wavefront_kernel"),
         extents=extents,
+        halves=extents.itemsize == 4 and lowering.tf32_convolutions,
         lane=lane,
         time=time,
         row=row,

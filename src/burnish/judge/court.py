@@ -69,8 +69,7 @@ class Court:
             torch.cuda.set_device(self.device)
             torch.cuda.synchronize()  # starting CUDA is slow, and disturbs nobody
         with files_read() as files, contextlib.ExitStack() as stack:
-            with self.alone():
-                self.instance = instance = problem.load()
+            self.instance = instance = problem.load()  # mostly imports, so it does not queue for the card
             self._start_libraries(instance)
             stack.enter_context(self.alone())
             own = {key: tensor.detach() for key, tensor in binding.named_tensors(instance.model).items()}

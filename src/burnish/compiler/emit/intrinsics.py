@@ -339,3 +339,19 @@ def awaited(pointers: tl.tensor, mask: tl.tensor | None) -> tl.tensor:
         while tl.max((words == -1).to(tl.int32)) > 0:
             words = tl.load(pointers, mask, other, volatile=True)
     return words
+
+
+@triton.jit
+def bfloat16_halves(x: tl.tensor) -> tl.tuple:
+    """Their sum has 16 bits of x. The second is zero where the first is not finite."""
+    high = x.to(tl.bfloat16)
+    low = x - high.to(tl.float32)
+    return high, tl.where(low == low, low, 0.0).to(tl.bfloat16)
+
+
+@triton.jit
+def dot_in_halves(weights: tl.tuple, x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + weights @ x.T. An infinity meets only the high half, whose sign is the weight's."""
+    high, low = bfloat16_halves(x)
+    finite = tl.where(tl.abs(x) < 3e38, x, 0.0).to(tl.bfloat16)
+    return tl.dot(weights[0], high.T, tl.dot(weights[0], low.T, tl.dot(weights[1], finite.T, total)))

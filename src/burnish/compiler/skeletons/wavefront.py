@@ -40,6 +40,7 @@ class Extents:
 class Wavefront:
     name: str
     extents: Extents
+    halves: bool  # whether fp32 is multiplied as two halves in bfloat16; TF32 would be less accurate than cuDNN is
     lane: Axis
     time: Axis
     row: Axis
@@ -73,7 +74,7 @@ def schedules(extents: Extents, card: Card) -> list[WavefrontSchedule]:
 
     def fits(s: WavefrontSchedule) -> bool:
         width = max(power_of_two(extents.units), MIN_DOT) * extents.itemsize
-        held = (1 + extents.stacked) * (s.gate_rows + s.rows) * width
+        held = (1 + extents.stacked) * s.gate_rows * width + 2 * s.rows * width
         return extents.lanes * math.prod(_blocks(extents, s)) <= card.processors and held <= 0.9 * card.shared_bytes
 
     blocks = [rows for rows in (8, 16, 32, 64) if rows <= max(power_of_two(extents.rows), 16)]
@@ -110,9 +111,10 @@ def lower(w: Wavefront, schedule: WavefrontSchedule) -> Kernel:
     e.bind_block(k, 1, e.constant("WIDTH", width), None, width != k.extent)
 
     dtype, lane = w.weights.meta.dtype, w.lane.index
-    precision = f', input_precision="tf32{"x3" * (not w.weights.holds_tf32)}"' * (dtype == FLOAT)
+    precision = ', input_precision="tf32x3"' * (dtype == FLOAT)
     places = [lane, *[lane + (extents.lanes - 1)] * extents.stacked]  # the first lane's second product is not used
     weights = [e.load(w.weights[place, column, k.index]) for place in places]
+    weights = [e.define("bfloat16_halves({})", tile, name="halves") for tile in weights] if w.halves else weights
     biases = [e.tile(w.biases[place, column]) if w.biases else None for place in places]
 
     def filled(tile: Tile | None, size: str) -> Tile:
@@ -123,10 +125,11 @@ def lower(w: Wavefront, schedule: WavefrontSchedule) -> Kernel:
         pointer, mask = e.address(w.passed[(*place, waiting_row.index, k.index)])
         form = f"awaited({{}}, {{}}).to({maths.triton_type(dtype)}, bitcast=True)"
         state = e.define(form, pointer, mask or literal(None), name="below" if number else "before", here=True)
-        return e.define(f"tl.dot({{}}, {{}}.T, {{}}{precision})", weights[number], state, start, name="product")
+        form = "dot_in_halves({}, {}, {})" if w.halves else f"tl.dot({{}}, {{}}.T, {{}}{precision})"
+        return e.define(form, weights[number], state, start, name="product")
 
     def publish(slot: Index, value: Expr) -> None:
-        tile = e.tile(op("to_tf32", value) if w.weights.holds_tf32 else value)
+        tile = e.tile(value)
         types = map(maths.triton_type, (dtype, w.passed.meta.dtype))
         words = e.define("never_blank({{}}.to({}).to({}, bitcast=True))".format(*types), tile, name="words")
         e.store(w.passed[lane, slot, w.row.index, w.unit.index], e.hold(words, torch.int32, w.row.axes | w.unit.axes))
