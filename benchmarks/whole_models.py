@@ -53,6 +53,13 @@ def alone():
             held.pop()
 
 
+@contextlib.contextmanager
+def timing():
+    """A search that began now would wait for the card for ever."""
+    with alone(), torch.compiler.set_stance("fail_on_recompile"):
+        yield
+
+
 def llama(**sizes):
     import transformers
 
@@ -85,10 +92,12 @@ def generate(options):
         start = time.monotonic()
         paths[name] = make()
         with torch_private.autotuning_inside(alone):
-            tokens(*paths[name], 4)
+            for count in (4, NEW_TOKENS):
+                tokens(*paths[name], count)
         row["seconds_to_start"][name] = time.monotonic() - start
+    row["graphs"] = [own.result.winner if own.result else own.fallback for own in backend.outcomes]
     samples = {name: [] for name in paths}
-    with alone():
+    with timing():
         for _ in range(6):
             for name, path in paths.items():
                 start = time.perf_counter()
@@ -131,7 +140,7 @@ class Trainer:
                 chosen = {key: value for key, value in INDUCTOR_OPTIONS[path].items() if key != "freezing"}
                 self.model = torch.compile(model, dynamic=False, options=chosen or None)
         with torch_private.autotuning_inside(alone):
-            self.losses = [self.step()]
+            self.losses = [self.step(0), self.step(1)]
 
     def step(self, number=0):
         with self.autocast():
@@ -143,7 +152,7 @@ class Trainer:
 
     def curve(self):
         """The mean loss of each pass over the batches."""
-        self.losses += [self.step(number % BATCHES) for number in range(1, STEPS)]
+        self.losses += [self.step(number % BATCHES) for number in range(2, STEPS)]
         return torch.stack(self.losses).view(-1, BATCHES).mean(1).tolist()
 
 
@@ -157,7 +166,7 @@ def train(options):
     row = {"seconds_to_start": time.monotonic() - start, "failures": {}}
     row["graphs"] = [(own.kind, own.result.winner if own.result else own.fallback) for own in backend.outcomes]
     trainers[EAGER] = Trainer(options, EAGER)
-    with alone():
+    with timing():
         row["losses"] = {name: trainer.curve() for name, trainer in trainers.items()}
     for name, process in compiling.items():
         process.join(max(start + options.limit - time.monotonic(), 0))
@@ -166,7 +175,7 @@ def train(options):
         else:
             row["failures"][name] = f"exit code {process.exitcode}" if process.exitcode else f"over {options.limit} s"
             process.kill()
-    with alone():
+    with timing():
         timings = race([trainer.step for trainer in trainers.values()], DEVICE, 1.0, both_ways=True)
     return row | {"timings": {name: timing.model_dump() for name, timing in zip(trainers, timings)}}
 
