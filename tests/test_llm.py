@@ -58,8 +58,8 @@ def test_wrong_cheating_and_malformed_replies_end_in_a_right_package(optimize, t
         reply(kernel("return x @"), "stop short"),
         Answer(reply(WRONG)[:150], cut_off=True),
         reply(WRONG)[150:],
-        reply(f"# once more\n{cached}", "remember again"),  # asked for while the last is being judged
-        edit("self.weight.T.abs()", f"self.weight.T  # {KEY}"),
+        reply(f"# once more\n{cached}", "remember again"),
+        reply(f"{RIGHT}# {KEY}\n"),
     ]
     with Server(*script) as server:
         options = ["--llm", "scripted", "--llm-url", server.url, "--parallel", 1, "--price", "3,15", "--json"]
@@ -100,7 +100,8 @@ def test_a_killed_run_resumes_and_replays(optimize):
         killed.wait(300)
         return Answer(status=0)
 
-    with Server(reply(WRONG, "a wrong turn"), reply(RIGHT), hang, reply(RIGHT, "the same again")) as server:
+    edited = edit("mul = aten.mul.Tensor(unsqueeze, weight)", "return x @ weight.T")
+    with Server(reply(WRONG, "a wrong turn"), edited, hang, reply(WRONG, "the same again")) as server:
         options = ["--llm", "scripted", "--llm-url", server.url, "--parallel", 1]
         with subprocess.Popen(command(*optimize, *options), env=environment(), stderr=subprocess.DEVNULL) as process:
             assert asked.wait(300)
@@ -190,7 +191,8 @@ def test_from_python_with_requests_in_parallel_and_sizes_that_vary(monkeypatch):
         fast = api.optimize(
             model, x, llm=llm, strict=True, dynamic={"x": {0: torch.export.Dim("rows", min=64, max=512)}}
         )
-    assert "64 <= " in server.requests[0].prompt and api.result_of(fast).sequel.authors == ["scripted"]
+    result = api.result_of(fast)
+    assert "64 <= " in server.requests[0].prompt and result.sequel.authors == ["scripted"], result.notes
     with torch.no_grad():
         torch.testing.assert_close(fast(x[:99]), model(x[:99]))
 
