@@ -84,7 +84,8 @@ def test_the_real_mcp_client(tmp_path):
         for source, outcome in (kernel("return x"), "wrong"), (RIGHT, "accepted"):
             (attempt,) = (await call("submit", **problem, source=header + source, idea="a product"))["attempts"]
             assert attempt["outcome"] == outcome
-        assert (await call("fetch", **problem, region=region))["files"]["kernel.py"].endswith(RIGHT)
+        files = (await call("fetch", **problem, region=region))["files"]
+        assert files["kernel.py"].endswith(RIGHT) and "- a product (gained " in files["TASK.md"]
         history = (await call("history", **problem))["attempts"]
         assert [own["outcome"] for own in history] == ["accepted", "wrong", "accepted"]
         assert [own["technique"] for own in (await call("lessons"))["lessons"]] == ["a product"]

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
 import torch
@@ -102,13 +103,14 @@ def test_a_killed_run_resumes_and_replays(optimize):
 
     edited = edit("mul = aten.mul.Tensor(unsqueeze, weight)", "return x @ weight.T")
     with Server(reply(WRONG, "a wrong turn"), edited, hang, reply(WRONG, "the same again")) as server:
-        options = ["--llm", "scripted", "--llm-url", server.url, "--parallel", 1]
+        options = ["--llm", "scripted", "--llm-url", server.url, "--parallel", 1, "--strategy", "ideas"]
         with subprocess.Popen(command(*optimize, *options), env=environment(), stderr=subprocess.DEVNULL) as process:
             assert asked.wait(300)
             process.send_signal(signal.SIGKILL)
         killed.set()
         assert len(stored("exchanges", "exchange")) == 2
         resumed = burnish_json(*optimize, *options, "--max-steps", 1)
+    assert "Next: another idea" in server.requests[0].prompt
     assert "a wrong turn" in server.requests[-1].prompt and len(server.requests) == 4
     assert outcomes(resumed) == ["wrong", "accepted"] and resumed["sequel"]["requests"] == 1
 
@@ -124,6 +126,7 @@ def test_an_agent_works_in_its_own_folder_and_makes_no_verdict(optimize, tmp_pat
     agent = f"""
         import os, pathlib, sys
         task = sys.stdin.read()
+        assert "Guidance: " in task
         assert sorted(os.listdir()) == ["TASK.md", "kernel.py", "problem.py"]
         assert "BURNISH_LLM_KEY" not in os.environ and os.environ["BURNISH_HOME"] != {os.environ["BURNISH_HOME"]!r}
         pathlib.Path("kernel.py").write_text({RIGHT!r} if "did not pass (wrong)" in task else {WRONG!r})
@@ -131,11 +134,11 @@ def test_an_agent_works_in_its_own_folder_and_makes_no_verdict(optimize, tmp_pat
         pathlib.Path("NOTES.md").write_text("Idea: a product\\nVerdict: accepted")
     """
     agent = shlex.join([sys.executable, str(write(tmp_path / "agent.py", agent))])
-    options = ["--agent", agent, "--max-steps", 2, "--format", "kernelbench", "-o", tmp_path / "out"]
+    options = ["--agent", agent, "--max-steps", 2, "--strategy", "elites", "--format", "kernelbench", "-o", tmp_path]
     result = burnish_json(*optimize[:1], write(tmp_path / "p.py", SCORES), *optimize[2:], *options, BURNISH_LLM_KEY=KEY)
     assert outcomes(result) == ["wrong", "accepted"] and attempts(result)[1]["idea"] == "a product"
     assert result["winner"] == "plan" and len(stored("exchanges", "exchange")) == 2
-    assert all("x @ self.weight.T" in open(name).read() for name in result["files"]) and result["files"]  # noqa: SIM115
+    assert "return x @ self.weight.T\n" in Path(result["files"][0]).read_text()
 
 
 def test_a_kernel_is_its_own_reference_and_is_tuned_with_no_model(tmp_path):
@@ -183,7 +186,8 @@ def test_from_python_with_requests_in_parallel_and_sizes_that_vary(monkeypatch):
 
     def answer(request):
         together.wait()
-        return reply(kernel("return x @ self.weight.T"))
+        whole = "aten.sort" in request.prompt
+        return reply(kernel("return (x @ self.weight.T)" + "[:, :8].sort().values" * whole))
 
     model, x = TwoRegions(), torch.randn(256, 16)
     with Server(answer, answer) as server:
@@ -232,6 +236,7 @@ def test_a_real_server_with_a_real_small_model(optimize):
                 assert server.poll() is None
                 time.sleep(0.3)
             options = ["--llm", name, "--llm-url", f"{url}/v1", "--max-steps", 1, "--reply-tokens", 12]
+            options += ["--strategy", "tree"]
             result = burnish_json(*optimize, *options)
         finally:
             server.kill()

@@ -5,27 +5,20 @@ from typing import Any
 
 from burnish.judge.foreign.protocol import printable
 from burnish.problem.draft import LARGEST, Draft
+from burnish.problem.fences import answer_in, fenced, parts_of
 
-_OPENING = re.compile(r"( *+)(`{3,}+|~{3,}+) *+([\w+]*+)[^`]*")
 _SEARCH, _DIVIDER, _REPLACE = (
     re.compile(f"^{mark}.*\n?", re.M) for mark in ("<{5,9} ?SEARCH", "={5,9} *$", ">{5,9} ?REPLACE")
 )
-_SUFFIXES = dict.fromkeys(("cuda", "cu", "cpp", "c++", "c"), ".cu") | {"toml": ".toml"}
-_SUFFIXES |= dict.fromkeys(("python", "python3", "py", "triton", ""), ".py")
 
 
 class Unusable(Exception):
     """Why a reply gives no kernel, in words for its author."""
 
 
-def _answer(reply: str) -> str:
-    """Without the reasoning that some servers leave in it."""
-    return reply.rpartition("</think>")[2].replace("\r\n", "\n")
-
-
 def remarks_in(reply: str) -> dict[str, Any]:
     """As fields of an `Attempt`."""
-    prose = _parts(_answer(reply)[:LARGEST])[0]
+    prose = parts_of(answer_in(reply)[:LARGEST])[0]
 
     def labelled(label: str) -> list[str]:
         found = re.findall(rf"^[ \t#*>\d.-]*{label}[ *]*:[ *]*\n?(\S.*)", prose, re.M | re.I)
@@ -37,30 +30,9 @@ def remarks_in(reply: str) -> dict[str, Any]:
     }
 
 
-def _parts(answer: str) -> tuple[str, list[tuple[str, str]]]:
-    """Its prose; and each complete block of code, with its language."""
-    prose, blocks, lines = [], [], iter(answer.split("\n"))
-    for line in lines:
-        if not (opening := _OPENING.fullmatch(line)):
-            prose.append(line)
-            continue
-        code = list[str]()
-        for inner in lines:
-            if inner.strip() == opening[2]:
-                blocks.append((opening[3].lower(), "".join(code)))
-                break
-            code.append(inner.removeprefix(opening[1]) + "\n")
-    return "\n".join(prose), blocks
-
-
-def fenced(reply: str) -> list[tuple[str, str]]:
-    """Each block of code, with the suffix of a file in its language."""
-    return [(_SUFFIXES[language], code) for language, code in _parts(_answer(reply))[1] if language in _SUFFIXES]
-
-
 def _edits(reply: str) -> list[list[str]]:
     """Each as the old text and the new. One that is incomplete voids them all."""
-    edits = [_REPLACE.split(part, 1) for part in _SEARCH.split(_answer(reply))[1:]]
+    edits = [_REPLACE.split(part, 1) for part in _SEARCH.split(answer_in(reply))[1:]]
     pairs = [_DIVIDER.split(edit[0], 1) for edit in edits]
     return pairs if all(len(own) == 2 for own in (*edits, *pairs)) else []
 

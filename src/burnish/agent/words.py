@@ -4,11 +4,11 @@ import ast
 import functools
 import time
 
-from burnish.agent import replies
 from burnish.agent.client import Client
 from burnish.errors import BurnishError
 from burnish.problem.candidate import digest
 from burnish.problem.draft import Draft
+from burnish.problem.fences import fenced
 from burnish.problem.screening import objections
 from burnish.search.variation import Finished
 from burnish.store.journal import Journal
@@ -42,7 +42,7 @@ def problem_for(task: str, client: Client, seconds: float) -> str:
             reply = client.ask(prompt + again, deadline, record)
         except Finished as reason:
             raise BurnishError(f"No problem file was written, because {reason}.") from None
-        text = max((code for suffix, code in replies.fenced(reply) if suffix == ".py"), key=len, default="")
+        text = max((code for suffix, code in fenced(reply) if suffix == ".py"), key=len, default="")
         if not (flaw := _flaw(text)):
             return f"# Model-written, from a task in words.\n\n{text}"
     raise BurnishError(f"{client.name} wrote no usable problem file in {TRIES} tries. In the last, {flaw}.")
