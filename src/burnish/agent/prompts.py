@@ -1,4 +1,4 @@
-"""What a model or an agent is told. It sees code, shapes and times, and never the values of weights or inputs."""
+"""What a model or an agent is told. It sees code, shapes, times and verdicts, and is given no tensors."""
 
 import re
 from collections.abc import Iterable
