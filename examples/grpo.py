@@ -13,7 +13,7 @@ from burnish.rl import Environment
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("problems", nargs="+", help="tasks in any format that Burnish reads, or folders of them")
-parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
 parser.add_argument("--steps", type=int, default=3)
 parser.add_argument("--group", type=int, default=8, help="replies to each prompt")
 parser.add_argument("--tokens", type=int, default=512, help="the most in one reply")

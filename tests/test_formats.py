@@ -2,8 +2,8 @@
 
 import copy
 import json
-import types
 import sys
+import types
 
 import pytest
 import tasks
