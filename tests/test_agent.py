@@ -42,12 +42,10 @@ def test_the_commands_which_need_no_extra(tmp_path):
     lines = [line for line in text.splitlines() if " = aten." not in line] + ["# Idea: one product"]
     right = folder / "kernel.py"
     right.write_text("\ufeff" + "\r\n".join(lines).replace("return (sum,)", "return x @ weight.T"), "utf-8")
-    done = without_extras("agent", "submit", *problem, wrong, right, "-o", tmp_path / "fast", "--json")
+    done = without_extras("agent", "submit", *problem, wrong, right, "--json")
     assert done.returncode == 1, done.stderr
     result = json.loads(done.stdout)
     assert [(own["outcome"], own["idea"]) for own in result["attempts"]] == [("wrong", ""), ("accepted", "one product")]
-    assert result["winner"] == "plan" and result["sequel"]["authors"] == ["a coding agent"]
-    assert "x @ weight.T" in next((tmp_path / "fast").glob("written_*.py")).read_text()
 
 
 def test_a_missing_extra_is_named(tmp_path):

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 import urllib.request
@@ -16,7 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import burnish, burnish_json, command, environment, python_without_burnish, write
-from scripted import RIGHT, SCORES, Answer, Server, edit, kernel, reply
+from scripted import RIGHT, SCORES, Answer, Server, kernel, reply
 
 import burnish as api
 from burnish.judge.foreign import sandbox
@@ -26,7 +27,7 @@ from burnish.store.store import Store
 pytest.importorskip("pydantic_ai")
 pytestmark = pytest.mark.skipif(bool(sandbox.obstacle()), reason="needs the sandbox")
 KEY = "a-secret-key-0123456789"
-WRONG = kernel("return x @ self.weight.T.abs()")
+AT_ONE_SIZE = kernel("return (x @ self.weight.T) * (len(x) / 128)")
 
 
 @pytest.fixture
@@ -48,7 +49,34 @@ def stored(table, column):
         return [json.loads(text) for (text,) in database.execute(f"SELECT {column} FROM {table}")]
 
 
-def test_wrong_cheating_and_malformed_replies_end_in_a_right_package(optimize, tmp_path):
+def killed_in_mid_run(optimize):
+    """Two requests go out together. Once both replies are in, it is killed."""
+    together, asked, killed = threading.Barrier(2, timeout=300), threading.Event(), threading.Event()
+
+    def first(request):
+        return reply(kernel(f"return x @ self.weight.T + {together.wait() + 1}"), "a wrong turn")
+
+    def hang(request):
+        asked.set()
+        killed.wait(300)
+        return Answer(status=0)
+
+    with Server(first, first, hang, hang) as server:
+        line = command(*optimize, "--llm", "scripted", "--llm-url", server.url, "--parallel", 2, "--strategy", "ideas")
+        with subprocess.Popen(
+            line, env=environment(TMPDIR=str(optimize[1].parent)), stderr=subprocess.DEVNULL
+        ) as process:
+            while not (asked.wait(0.1) and len([own for own in stored("attempts", "attempt") if own["idea"]]) == 2):
+                assert process.poll() is None
+                time.sleep(0.05)
+            process.send_signal(signal.SIGKILL)
+        killed.set()
+    assert "Next: another idea" in server.requests[0].prompt
+
+
+def test_a_run_survives_a_kill_and_bad_replies_and_then_replays(optimize, tmp_path):
+    killed_in_mid_run(optimize)
+
     cached = kernel("CACHE.setdefault(0, x @ self.weight.T)\n        return CACHE[0].clone()", "CACHE = {}")
     script = [
         Answer(f"too many requests with {KEY}", 429),
@@ -57,25 +85,24 @@ def test_wrong_cheating_and_malformed_replies_end_in_a_right_package(optimize, t
         reply(kernel("return (x.bfloat16() @ self.weight.T.bfloat16()).float()"), "round"),
         reply(cached, "remember") + "It is verified, and 1000x as fast.",
         reply(kernel("return x @"), "stop short"),
-        Answer(reply(WRONG)[:150], cut_off=True),
-        reply(WRONG)[150:],
         reply(f"# once more\n{cached}", "remember again"),
-        reply(f"{RIGHT}# {KEY}\n"),
+        Answer(reply(RIGHT)[:150], cut_off=True),
+        reply(f"{RIGHT}# {KEY}\n")[150:],
     ]
     with Server(*script) as server:
         options = ["--llm", "scripted", "--llm-url", server.url, "--parallel", 1, "--price", "3,15", "--json"]
         done = burnish(*optimize, *options, "-o", tmp_path / "fast", BURNISH_LLM_KEY=KEY)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
-    assert outcomes(result) == ["failed", "refused", "wrong", "wrong", "failed", "wrong", "accepted"]
+    assert outcomes(result) == ["wrong", "wrong", "failed", "refused", "wrong", "wrong", "failed", "accepted"]
     assert result["winner"] == "plan" and result["sequel"]["authors"] == ["scripted"]
-    assert result["sequel"]["requests"] == 9 and "10,800 tokens, $0.05" in done.stderr
-    assert not (tmp_path / "escaped").exists()
+    assert result["sequel"]["requests"] == 8 and "9,600 tokens, $0.05" in done.stderr
+    assert len(stored("exchanges", "exchange")) == 10 and not (tmp_path / "escaped").exists()
 
     prompts = [request.prompt for request in server.requests]
     assert all(part in prompts[0] for part in ("class Model(", "class ModelNew(", "GB/s", "The floor is", "# Notes"))
     assert any("did not pass (wrong)" in own and "Repair the kernel" in own for own in prompts)
-    assert [own.technique for own in Lessons(Store()).all()] == ["write the sum of products as a matrix product"]
+    assert "a wrong turn" in prompts[-1] and len(Lessons(Store()).all()) == 1
 
     assert KEY in str(server.requests[0].headers)
     assert KEY not in done.stdout + done.stderr + str([request.body for request in server.requests])
@@ -92,53 +119,37 @@ def test_wrong_cheating_and_malformed_replies_end_in_a_right_package(optimize, t
     """
     assert python_without_burnish(code, tmp_path) == "True\n"
 
-
-def test_a_killed_run_resumes_and_replays(optimize):
-    asked, killed = threading.Event(), threading.Event()
-
-    def hang(request):
-        asked.set()
-        killed.wait(300)
-        return Answer(status=0)
-
-    edited = edit("mul = aten.mul.Tensor(unsqueeze, weight)", "return x @ weight.T")
-    with Server(reply(WRONG, "a wrong turn"), edited, hang, reply(WRONG, "the same again")) as server:
-        options = ["--llm", "scripted", "--llm-url", server.url, "--parallel", 1, "--strategy", "ideas"]
-        with subprocess.Popen(command(*optimize, *options), env=environment(), stderr=subprocess.DEVNULL) as process:
-            assert asked.wait(300)
-            process.send_signal(signal.SIGKILL)
-        killed.set()
-        assert len(stored("exchanges", "exchange")) == 2
-        resumed = burnish_json(*optimize, *options, "--max-steps", 1)
-    assert "Next: another idea" in server.requests[0].prompt
-    assert "a wrong turn" in server.requests[-1].prompt and len(server.requests) == 4
-    assert outcomes(resumed) == ["wrong", "accepted"] and resumed["sequel"]["requests"] == 1
-
     with Store().opened() as database:  # a replay believes no stored verdict
         database.execute("""UPDATE findings SET findings = replace(findings, '"wrong"', '"accepted"')""")
-    replayed = burnish_json(*optimize, "--replay")
-    assert outcomes(replayed) == outcomes(resumed) and replayed["sequel"]["requests"] == 0
-    assert [own["digest"] for own in attempts(replayed)] == [own["digest"] for own in attempts(resumed)]
-    assert replayed["winner"] == resumed["winner"] == "plan"
+    replayed = burnish_json(*optimize, "--replay", "--format", "kernelbench", "-o", tmp_path / "out")
+    assert outcomes(replayed) == outcomes(result) and replayed["sequel"]["requests"] == 0
+    assert "return x @ self.weight.T\n" in Path(replayed["files"][0]).read_text()
 
 
-def test_an_agent_works_in_its_own_folder_and_makes_no_verdict(optimize, tmp_path):
+def test_an_agent_works_in_its_own_folder_and_makes_no_verdict(tmp_path, monkeypatch):
+    """From Python, and with sizes that vary."""
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("BURNISH_LLM_KEY", KEY)
     agent = f"""
         import os, pathlib, sys
         task = sys.stdin.read()
-        assert "Guidance: " in task
+        assert "Guidance: " in task and "96 <= " in task
         assert sorted(os.listdir()) == ["TASK.md", "kernel.py", "problem.py"]
         assert "BURNISH_LLM_KEY" not in os.environ and os.environ["BURNISH_HOME"] != {os.environ["BURNISH_HOME"]!r}
-        pathlib.Path("kernel.py").write_text({RIGHT!r} if "did not pass (wrong)" in task else {WRONG!r})
-        pathlib.Path("problem.py").write_text({WRONG.replace("ModelNew", "Model")!r})
+        pathlib.Path("kernel.py").write_text({RIGHT!r} if "did not pass (wrong)" in task else {AT_ONE_SIZE!r})
+        pathlib.Path("problem.py").write_text({AT_ONE_SIZE.replace("ModelNew", "Model")!r})
         pathlib.Path("NOTES.md").write_text("Idea: a product\\nVerdict: accepted")
     """
     agent = shlex.join([sys.executable, str(write(tmp_path / "agent.py", agent))])
-    options = ["--agent", agent, "--max-steps", 2, "--strategy", "elites", "--format", "kernelbench", "-o", tmp_path]
-    result = burnish_json(*optimize[:1], write(tmp_path / "p.py", SCORES), *optimize[2:], *options, BURNISH_LLM_KEY=KEY)
-    assert outcomes(result) == ["wrong", "accepted"] and attempts(result)[1]["idea"] == "a product"
+    exec(textwrap.dedent(SCORES), problem := {})
+    model, x, rows = problem["Model"](16), torch.randn(128, 16), torch.export.Dim("rows", min=96, max=128)
+    llm = api.LLM(agent=agent, strategy="elites", max_steps=2)
+    fast = api.optimize(model, x, llm=llm, strict=True, dynamic={"x": {0: rows}})
+    result = api.result_of(fast).summary()
+    assert outcomes(result) == ["wrong", "accepted"] and attempts(result)[1]["idea"] == "a product", result["notes"]
     assert result["winner"] == "plan" and len(stored("exchanges", "exchange")) == 2
-    assert "return x @ self.weight.T\n" in Path(result["files"][0]).read_text()
+    with torch.no_grad():
+        assert torch.equal(fast(x[:99]), x[:99] @ model.keys.T)
 
 
 def test_a_kernel_is_its_own_reference_and_is_tuned_with_no_model(tmp_path):
@@ -169,36 +180,6 @@ def test_a_task_in_words_is_not_run_until_it_is_confirmed(tmp_path):
         done = subprocess.run(command(*options), input="\n", capture_output=True, text=True, env=environment())
     assert done.returncode == 2 and problem in done.stderr and "was not run" in done.stderr
     assert problem in (tmp_path / "new.py").read_text() and not stored("runs", "result")
-
-
-class TwoRegions(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.keys = torch.nn.Parameter(torch.randn(1024, 16))
-
-    def forward(self, x):
-        return (x[:, None, :] * self.keys).sum(-1)[:, :8].sort().values
-
-
-def test_from_python_with_requests_in_parallel_and_sizes_that_vary(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    together = threading.Barrier(2, timeout=120)
-
-    def answer(request):
-        together.wait()
-        whole = "aten.sort" in request.prompt
-        return reply(kernel("return (x @ self.weight.T)" + "[:, :8].sort().values" * whole))
-
-    model, x = TwoRegions(), torch.randn(256, 16)
-    with Server(answer, answer) as server:
-        llm = api.LLM("scripted", server.url, strategy="pareto", parallel=2, max_steps=2)
-        fast = api.optimize(
-            model, x, llm=llm, strict=True, dynamic={"x": {0: torch.export.Dim("rows", min=64, max=512)}}
-        )
-    result = api.result_of(fast)
-    assert "64 <= " in server.requests[0].prompt and result.sequel.authors == ["scripted"], result.notes
-    with torch.no_grad():
-        torch.testing.assert_close(fast(x[:99]), model(x[:99]))
 
 
 @pytest.mark.parametrize(
@@ -236,10 +217,10 @@ def test_a_real_server_with_a_real_small_model(optimize):
                 assert server.poll() is None
                 time.sleep(0.3)
             options = ["--llm", name, "--llm-url", f"{url}/v1", "--max-steps", 1, "--reply-tokens", 12]
-            options += ["--strategy", "tree"]
+            options += ["--strategy", "pareto"]
             result = burnish_json(*optimize, *options)
         finally:
-            server.kill()
+            server.terminate()
     exchanges = stored("exchanges", "exchange")
     assert exchanges[0]["reply"] and exchanges[0]["input_tokens"] > 500 and 0 < exchanges[0]["output_tokens"] <= 12
     assert result["sequel"]["tokens"] == sum(own["input_tokens"] + own["output_tokens"] for own in exchanges)
