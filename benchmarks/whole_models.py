@@ -5,8 +5,8 @@
     python benchmarks/whole_models.py memory workloads/models/bert_base.py
     python benchmarks/whole_models.py large
 
-It needs a GPU, transformers and torchvision. Weights are random. Several may run at once, and take turns on the card;
-but `generate` also times the host, and `large` fills the card until 24 GB are left.
+It needs a GPU, transformers and torchvision. Weights are random. Run one at a time: a search that queues for the
+card loses its budget, and `large` fills the card until 24 GB are left.
 """
 
 import argparse
@@ -60,6 +60,14 @@ def timing():
         yield
 
 
+def outline(result):
+    return result.model_dump(mode="json", include={"problem", "winner", "timings", "notes", "seconds", "waited"})
+
+
+def graphs():
+    return [outline(own.result) if own.result else own.fallback for own in backend.outcomes]
+
+
 def llama(**sizes):
     import transformers
 
@@ -95,7 +103,7 @@ def generate(options):
             for count in (4, NEW_TOKENS):
                 tokens(*paths[name], count)
         row["seconds_to_start"][name] = time.monotonic() - start
-    row["graphs"] = [own.result.winner if own.result else own.fallback for own in backend.outcomes]
+    row["graphs"] = [outline(burnish.result_of(paths["burnish.optimize"][0])), *graphs()]
     samples = {name: [] for name in paths}
     with timing():
         for _ in range(6):
@@ -115,6 +123,7 @@ def task(name):
 
         config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
         model = transformers.GPT2LMHeadModel(config).to(DEVICE)
+        model.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
         texts = torch.randint(1000, (BATCHES, 8, 512), device=DEVICE)
         return model, [{"input_ids": ids, "labels": ids.clone()} for ids in texts], lambda output, number: output.loss
     import torchvision
@@ -164,7 +173,7 @@ def train(options):
         process.start()
     trainers = {"burnish": Trainer(options, "burnish")}
     row = {"seconds_to_start": time.monotonic() - start, "failures": {}}
-    row["graphs"] = [(own.kind, own.result.winner if own.result else own.fallback) for own in backend.outcomes]
+    row["graphs"] = graphs()
     trainers[EAGER] = Trainer(options, EAGER)
     with timing():
         row["losses"] = {name: trainer.curve() for name, trainer in trainers.items()}
@@ -197,8 +206,7 @@ def memory(options):
     inputs = map_tensors(lambda tensor: tensor.to(DEVICE), inputs)
     eager = peak(lambda: model(*inputs))
     fast = burnish.optimize(model, *inputs, inplace=True, strict=True, budget=options.budget)
-    result = burnish.result_of(fast)
-    return {"eager": eager, "burnish": peak(lambda: fast(*inputs)), "winner": result.winner, "speedup": result.speedup}
+    return {"eager": eager, "burnish": peak(lambda: fast(*inputs)), "result": outline(burnish.result_of(fast))}
 
 
 def large(options):
@@ -209,7 +217,7 @@ def large(options):
     inputs = {"input_ids": torch.randint(model.config.vocab_size, (1, 512), device=DEVICE), "use_cache": False}
     fast = burnish.optimize(model, **inputs, inplace=True, strict=True, budget=options.budget)
     result, used = burnish.result_of(fast), peak(lambda: fast(**inputs)) - ballast.nbytes
-    return {"taken_before": total - free, "peak": used, "result": result.summary() | {"regions": len(result.regions)}}
+    return {"taken_before": total - free, "peak": used, "result": outline(result)}
 
 
 if __name__ == "__main__":

@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from subjects import Subject
 from torch import nn
 
+from burnish.graph.graph import Graph, Node, Ref
 from burnish.judge import accuracy, draws, oracle
+from burnish.judge.case import Case
 from burnish.judge.foreign import shapes
 from burnish.problem.submission import SizeRange
+from burnish.problem.tensors import Meta
 
 
 def test_a_bf16_sum_with_one_rounding_fewer_is_always_accepted():
@@ -207,3 +210,10 @@ def test_an_overflow_passes_only_where_one_rounding_decides_it():
         exact = torch.tensor([1.0] * 99 + [last], dtype=torch.float64)
         got = exact.half().index_fill(0, torch.tensor(99), torch.inf)
         assert (accuracy.compare(got, exact.half(), [exact]).excess <= 1) == passes
+
+
+def test_the_seeds_that_attention_leaves_uninitialised_are_not_judged():
+    node = Node(("y", "seed"), "torch.ops.aten._scaled_dot_product_efficient_attention.default", (Ref("x"),) * 3)
+    metas = {"x": Meta.dense((2,), torch.float32), "y": Meta.dense((2,), torch.float32)}
+    graph = Graph(("x",), {}, {}, (node,), (Ref("y"), None, Ref("seed")), metas | {"seed": Meta.dense((), torch.int64)})
+    assert Case(graph, None, {}, [], [torch.randn(2)], {}).unjudged == {"output 2"}

@@ -225,3 +225,15 @@ def test_the_gradients_of_a_convolution_are_the_same_when_spelled_out(seed):
     given = torch.randn_like(torch.convolution(x, weight, None, *options)), x, weight, [len(weight)], *options
     expected = torch.ops.aten.convolution_backward(*given, [True] * 3)
     torch.testing.assert_close(gradients.convolution_backward(*given, [True] * 3), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_seeds_of_the_librarys_attention_cost_no_graph_its_kernels(dtype):
+    def attend(x):
+        y = x.tanh() * 2
+        return F.scaled_dot_product_attention(y, y, y).sin() * x
+
+    x = torch.randn(4, 8, 250, 64, dtype=dtype, device=DEVICE, requires_grad=True)
+    compiled(attend, strict=True)(x).sum().backward()
+    assert [own.kind for own in outcomes if own.result.candidate] == ["forward", "backward"]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from subjects import DEVICE, Subject
 from torch import randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from burnish.compiler.form import Form
 from burnish.compiler.skeletons.main_loop import ProductSchedule
@@ -62,7 +63,8 @@ def test_attention_never_reads_the_padding_on_either_side(length):
     keep = torch.stack([place < 20, place >= 40, place < 0, place % 9 == 3])
     subject = Subject(attend, randn(4, 2, length, 16).half(), randn(4, 2, length, 16).half(), keep)
     candidate = subject.tuned(lambda key, menu: StreamSchedule(32, 16, 4, 2, whole=16), Form(streams=True))
-    subject.assert_right(candidate, [*TRIALS[:2], TRIALS[-1]])
+    with sdpa_kernel(SDPBackend.MATH):  # not every fused kernel gives zeros for a row that is all padding
+        subject.assert_right(candidate, [*TRIALS[:2], TRIALS[-1]])
     q, v, _ = subject.inputs
     v[0, :, 32:], v[1, :, :32] = torch.nan, torch.nan
     assert subject.run(candidate, q, v, keep)[0].isfinite().all()

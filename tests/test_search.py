@@ -6,9 +6,12 @@ import time
 from concurrent.futures import Future, wait
 
 import pytest
+import torch
 from commands import DENSE, write
+from subjects import Subject
 
 from burnish import BurnishError
+from burnish.device import lock
 from burnish.device.offline import Resources
 from burnish.graph import source
 from burnish.graph.regions import cut
@@ -18,9 +21,9 @@ from burnish.judge.verdict import Timing, Verdict
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Settings
 from burnish.problem.python_file import FileProblem
-from burnish.search import planning
+from burnish.search import optimize, planning
 from burnish.search.in_context import InContext
-from burnish.search.result import RegionResult
+from burnish.search.result import RegionResult, Result
 from burnish.search.tuner import Tuner
 from burnish.search.workshop import Workshop
 from burnish.store.store import FORMAT, Store
@@ -181,3 +184,43 @@ def test_a_region_goes_to_inductor_where_that_is_clearly_faster(tmp_path, monkey
             planner._ask_inductor(tuners)
             assert bool(planner.chosen) == chosen
         assert "torch.compile(run" in planner.plan().modules["region_0"] and planner.verdict(planner.plan()).accepted
+
+
+def test_checks_share_the_card_and_a_timing_waits_for_them_all(tmp_path):
+    path, timed = tmp_path / "lock", threading.Event()
+
+    def time_something():
+        with lock.exclusive(path):
+            timed.set()
+
+    with lock.shared(path):
+        with lock.shared(path):
+            threading.Thread(target=time_something, daemon=True).start()
+        assert not timed.wait(0.2)
+    assert timed.wait(30)
+
+
+class HostBound:
+    """A judge on whose card every contender takes 1 s in a graph, and 5 s as a plain call unless it replays itself."""
+
+    def __init__(self, outcome):
+        self.outcome = outcome
+
+    def check(self, scope, contender):
+        return Verdict(outcome=self.outcome if isinstance(contender, Candidate) else "accepted")
+
+    def race(self, scope, contenders, seconds):
+        return [Timing(in_graph=1, plain=1.2 if "REPLAY" in getattr(own, "source", "") else 5) for own in contenders]
+
+
+@pytest.mark.parametrize("baseline", ["eager", "torch.compile"])
+@pytest.mark.parametrize("outcome", ["accepted", "wrong"])
+def test_a_baseline_that_wins_only_inside_a_graph_is_replayed_from_one(baseline, outcome):
+    graph, judge = Subject(lambda x: x.sin() * 2, torch.randn(4)).graph, HostBound(outcome)
+    result = Result.model_construct(regions=[RegionResult(label="sin", where="", repeats=1, chosen="ours")], notes=[])
+    winner = optimize._replayed_if_faster(result, baseline, judge.race(None, [baseline], 0)[0], graph, judge)
+    if outcome == "wrong":
+        assert winner == baseline and result.candidate is None
+    else:
+        assert winner is result.candidate and winner.load().REPLAY and result.regions[0].chosen is None
+        assert ("torch.compile(" in winner.source) == (baseline == "torch.compile")

@@ -157,7 +157,9 @@ class _Tuned:
         function, tensors = source.as_function(graph), [tensor.detach() for tensor in tensors_of(inputs)]
         if not any(t.numel() for t in tensors) or sum(not node.is_view for node in graph.nodes) < 2:
             return lambda inputs: self.calls(*inputs)  # nothing to fuse, as between many graph breaks
-        if len({tensor.device for tensor in tensors}) > 1:
+        idle = _idle_seeds(graph)
+        placed = [tensor for name, tensor in zip(graph.inputs, tensors) if name not in idle]
+        if len({tensor.device for tensor in placed}) > 1:
             raise NotCapturable("its inputs are on several devices")
         fixed: dict[str, Domain] = dict.fromkeys(graph.inputs[len(tensors) - len(constants) :], "fixed")
         model = binding.Function(function)
@@ -169,10 +171,17 @@ class _Tuned:
         result = search(f"the {self.kind} graph", instance, key, self.options)
         outcomes.append(Outcome(self.kind, result))
         kernels = kernels_of(result)
-        if kernels and kernels.runs_on(tensors[0].device):
-            run = module.unguarded(model, kernels, tensors[0].device)
+        if kernels and kernels.runs_on(placed[0].device):
+            run = module.unguarded(model, kernels, placed[0].device)
             return lambda inputs: run(tensors_of(inputs))
         return None if result.winner == "torch.compile" else lambda inputs: function(*tensors_of(inputs))
+
+
+def _idle_seeds(graph: Graph) -> set[str]:
+    """The library's attention keeps its seeds on the host, and with no dropout its backward pass never reads them."""
+    calls = [node.named for node in graph.nodes if node.op.startswith("_scaled_dot_product")]
+    seeds = (own.get(name) for own in calls if not own.get("dropout_p") for name in ("philox_seed", "philox_offset"))
+    return {seed.name for seed in seeds if seed}
 
 
 def _on_tensors(

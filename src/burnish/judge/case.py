@@ -74,6 +74,7 @@ class Case:
         self.written = graph.written if graph else set(self.input_names)
         self.domains = domains.infer(graph, self.tensors | dict(zip(self.input_names, inputs)), overrides)
         self.limits = domains.index_limits(graph) if graph else {}
+        self.unjudged = _bookkeeping(graph) if graph else set()
         self.cramped = False  # whether the oracle should spare the device's memory from the start
         self.draws_weights = True  # or else every trial has the example's, for lack of memory
         self._kept: dict[tuple[str, int], Draw] = {}
@@ -244,6 +245,8 @@ class Case:
 
     def _compare(self, label: str, got: Any, draw: Draw, reordered: bool) -> Comparison:
         reference = draw.reference[label]
+        if label in self.unjudged:
+            return Comparison(0.0, 0.0, 0.0, math.inf, True, "")
         if not isinstance(reference, torch.Tensor):
             if isinstance(got, torch.Tensor) or got != reference:
                 raise Wrong(f"{label} is {got!r}, and the reference's is {reference!r}", label)
@@ -317,6 +320,16 @@ class Case:
         noise = torch.maximum((rounded_ours - ours).abs(), (rounded_top - top).abs()).nan_to_num(0.0, 0.0)
         allowed = 2 * accuracy.PER_ROW * torch.maximum(noise, noise.median()) + accuracy.ROUNDINGS * top.abs()
         return bool(((ours == top) | ((ours - top).abs() <= allowed) | (ours.isnan() & top.isnan())).all())
+
+
+def _bookkeeping(graph: Graph) -> set[str]:
+    """The labels of the seeds that the library's attention keeps for its backward pass. With no dropout, it leaves
+    them uninitialised. Only the backend's forward graphs return them."""
+    results = (name for node in graph.nodes if node.op.startswith("_scaled_dot_product") for name in node.outputs)
+    seeds = {Ref(name) for name in results if name in graph.metas and not graph.metas[name].dtype.is_floating_point}
+    return {
+        f"output {place}" for place, output in enumerate(graph.outputs) if isinstance(output, Ref) and output in seeds
+    }
 
 
 def _may_count(tensor: torch.Tensor) -> bool:

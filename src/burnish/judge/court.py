@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from burnish import torch_private
 from burnish.device import ceilings, offline
 from burnish.device.cards import Card
-from burnish.device.lock import exclusive
+from burnish.device.lock import exclusive, shared
 from burnish.errors import BurnishError, describe
 from burnish.graph.capture import NotCapturable, capture, ignores_mode
 from burnish.graph.execute import bind, observed, values_of
@@ -33,6 +34,8 @@ from burnish.runtime.module import interface_of
 
 NEGLIGIBLE = 1 / 6
 """Weights of this share of the activations may be kept twice: fusion saves more than that."""
+CHECK_COPIES, COMPANY = 12, 6
+"""How many times a model's inputs and activations a check may hold, and how many such the free memory must take."""
 
 Contender = Candidate | str
 """A candidate, or the name of a baseline."""
@@ -62,7 +65,7 @@ class Survey:
 class Court:
     def __init__(self, problem: Problem, card: Card | None, lock: Path) -> None:
         self.device, self.lock = problem.settings.device, lock
-        self.holding = False
+        self.holding, self.check_bytes = False, math.inf
         torch.set_grad_enabled(False)
         torch.backends.cudnn.benchmark = True
         if self.device != "cpu":
@@ -103,7 +106,9 @@ class Court:
         crowded = memory.is_crowded(self.device, weights, held=1)
         if graph and (crowded or (problem.settings.inplace and weights > NEGLIGIBLE * activation_bytes(graph))):
             graph = replace(graph, lean=True)
-        with self.alone():
+        if graph:  # the oracle never holds all the weights in fp64
+            self.check_bytes = CHECK_COPIES * (weights / 4 + memory.bytes_of(instance.inputs) + activation_bytes(graph))
+        with self.untimed():
             if graph is not None:
                 try:
                     graph = self.observe(graph)
@@ -129,15 +134,24 @@ class Court:
         constants = {key: value.cpu() for key, value in self.constants.items()}
         self.found = Survey(graph, obstacle, interface, constants, tf32, tuple(sorted(files)), crowded)
 
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        """Have the GPU to ourselves."""
+        return self._turn(exclusive)
+
+    def untimed(self) -> contextlib.AbstractContextManager[None]:
+        """Have the GPU while nobody times. Checks are mostly the host's work, so those that fit run side by side."""
+        fits = self.device != "cpu" and COMPANY * self.check_bytes < torch.cuda.mem_get_info()[0]
+        return self._turn(shared if fits else exclusive)
+
     @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """Have the GPU to ourselves, and leave its memory to others afterwards."""
+    def _turn(self, locked: Callable[[Path], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+        """Its memory is left to others afterwards."""
         if self.device == "cpu" or self.holding:
             yield
             return
         with contextlib.ExitStack() as stack:
             with clock_stopped():
-                stack.enter_context(exclusive(self.lock))
+                stack.enter_context(locked(self.lock))
             self.holding = True
             try:
                 yield
@@ -165,39 +179,52 @@ class Court:
             self.regions.clear()
             return self.whole
         if (key := scope.region.graph.digest) not in self.regions:
-            inner = scope.region.graph.at()
-            recorded = values_of(scope.graph.at(), self._values(scope.graph), scope.region.reads)
-            values = {
-                name: binding.conform(value, inner.metas[name].strides)
-                for name, value in zip((*inner.inputs, *inner.weights), recorded)
-            }
-            # A region sees too little of the program to tell what a value means, where the whole problem can.
-            keys = {name: scope.graph.weights.get(outer, outer) for name, outer in scope.region.outer.items()}
-            known = {name: self.whole.domains[keys[name]] for name in values if keys[name] in self.whole.domains}
-            weights = {name: values[name] for name in inner.weights}
-            case = Case(inner, runners.of_graph(inner), weights, [], [values[name] for name in inner.inputs], known)
-            self.regions = {key: case}  # one at a time, for the sake of memory
+            self.regions.clear()  # one at a time, for the sake of memory
+            with self.untimed():
+                self.regions[key] = self._recorded(scope)
         return self.regions[key]
+
+    def _recorded(self, scope: Scope) -> Case:
+        inner = scope.region.graph.at()
+        recorded = values_of(scope.graph.at(), self._values(scope.graph), scope.region.reads)
+        values = {
+            name: binding.conform(value, inner.metas[name].strides)
+            for name, value in zip((*inner.inputs, *inner.weights), recorded)
+        }
+        # A region sees too little of the program to tell what a value means, where the whole problem can.
+        keys = {name: scope.graph.weights.get(outer, outer) for name, outer in scope.region.outer.items()}
+        known = {name: self.whole.domains[keys[name]] for name in values if keys[name] in self.whole.domains}
+        weights = {name: values[name] for name in inner.weights}
+        return Case(inner, runners.of_graph(inner), weights, [], [values[name] for name in inner.inputs], known)
 
     def runner(self, scope: Scope | None, contender: Contender) -> Runner:
         if isinstance(contender, str):
             self.compile_baseline(contender)
             forward = functools.partial(self.instance.call, model=self.compiled[contender])
             return runners.of_model(self.instance, self.state, forward)
-        self._load_ahead(contender, scope.region.graph if scope else self.found.graph)
         if scope is not None:
-            return runners.of_region_candidate(contender, scope.region.graph.example_sizes)
-        return runners.of_plan(
-            self.instance, self.state, Kernels(contender.load(), self.found.interface, self.constants)
-        )
+            runner = runners.of_region_candidate(contender, scope.region.graph.example_sizes)
+        else:
+            kernels = Kernels(contender.load(), self.found.interface, self.constants)
+            runner = runners.of_plan(self.instance, self.state, kernels)
+        if self.device != "cpu" and contender.digest not in self.loaded:
+            self.loaded.add(contender.digest)
+            self._load_ahead(scope, contender, runner)
+        return runner
 
-    def _load_ahead(self, candidate: Candidate, graph: Graph | None) -> None:
-        traces = any("torch.compile(" in text for text in candidate.modules.values())
-        generated = (candidate.launches or candidate.modules) and not traces
-        if graph and generated and self.device != "cpu" and candidate.digest not in self.loaded:
-            self.loaded.add(candidate.digest)
+    def _load_ahead(self, scope: Scope | None, candidate: Candidate, runner: Runner) -> None:
+        """Do the host's share of a first call, for which nobody should have to wait."""
+        graph = scope.region.graph if scope else self.found.graph
+        if any("torch.compile(" in text for text in (candidate.source, *candidate.modules.values())):
+            self._compile(self._case(scope), runner)
+        elif graph and (candidate.launches or candidate.modules):
             with contextlib.suppress(Exception):  # whatever stops this will show when it runs, or needs real values
                 offline.load_ahead(candidate, *graph.arguments)
+
+    def _compile(self, case: Case, runner: Runner) -> None:
+        """Most of this is the CPU's work, so the GPU is held only while Inductor times kernels."""
+        with torch_private.autotuning_inside(self.alone):
+            case.timed_call(runner)()
 
     @functools.cached_property
     def calls(self) -> list[across.Call]:
@@ -207,7 +234,7 @@ class Court:
             with (
                 contextlib.suppress(*[BurnishError] * bool(self.instance.captured)),
                 blamed_on(f"The model, with {call.name},", self.instance.file),
-                self.alone(),
+                self.untimed(),
             ):
                 self.whole.reference(self.whole.with_own_state(self.tensors))(call.inputs())
                 found.append(call)
@@ -218,7 +245,7 @@ class Court:
         return self.found
 
     def observe(self, graph: Graph) -> Graph:
-        with self.alone():
+        with self.untimed():
             return observed(graph, self._values(graph))
 
     def ceilings(self) -> ceilings.Ceilings:
@@ -226,14 +253,13 @@ class Court:
             return ceilings.measure(self.device)
 
     def compile_baseline(self, name: str) -> None:
-        """Most of this is the CPU's work, so the GPU is held only while Inductor times kernels."""
         if name in self.compiled:
             return
         options = baselines.INDUCTOR_OPTIONS[name]
         model = torch.compile(self.instance.model, dynamic=False, options=options or None)
         runner = runners.of_model(self.instance, self.state, functools.partial(self.instance.call, model=model))
-        with torch_private.inductor_options(options), torch_private.autotuning_inside(self.alone):
-            self.whole.timed_call(runner)()
+        with torch_private.inductor_options(options):
+            self._compile(self.whole, runner)
         self.compiled[name] = model
         if self.device != "cpu":
             torch.cuda.empty_cache()
@@ -241,7 +267,7 @@ class Court:
     def check(self, scope: Scope | None, contender: Contender, patience: float) -> Verdict:
         """Every trial that fits in `patience` seconds."""
         runner = self.runner(scope, contender)
-        with self.alone():
+        with self.untimed():
             reordered = isinstance(contender, Candidate) and bool(contender.rewrites)
             verdict = self._case(scope).check(runner, draws.TRIALS, reordered, patience)
             if scope is None and isinstance(contender, Candidate):
@@ -250,19 +276,19 @@ class Court:
 
     def try_out(self, scope: Scope | None, contender: Contender, bar: float) -> Verdict:
         """A short timing; and, unless that is above `bar`, the example as a trial, which takes far longer."""
-        runner = self.runner(scope, contender)
+        runner, case = self.runner(scope, contender), self._case(scope)
         with self.alone():
-            case = self._case(scope)
             (brief,) = timing.race([case.timed_call(runner)], self.device, 0.008, both_ways=False)
-            if brief.seconds > bar:
-                return Verdict(outcome="slower", reason="it was timed, and not checked", timing=brief)
+        if brief.seconds > bar:
+            return Verdict(outcome="slower", reason="it was timed, and not checked", timing=brief)
+        with self.untimed():
             verdict = case.check(runner, [draws.EXAMPLE])
-            return verdict.model_copy(update={"timing": brief}) if verdict.accepted else verdict
+        return verdict.model_copy(update={"timing": brief}) if verdict.accepted else verdict
 
     def race(self, scope: Scope | None, contenders: Sequence[Contender], seconds: float) -> list[Timing]:
-        chosen = [self.runner(scope, contender) for contender in contenders]
+        chosen, case = [self.runner(scope, contender) for contender in contenders], self._case(scope)
         with self.alone():
-            calls = [self._case(scope).timed_call(runner) for runner in chosen]
+            calls = [case.timed_call(runner) for runner in chosen]
             return timing.race(calls, self.device, seconds, both_ways=scope is None)
 
     def kernel_times(self, scope: Scope | None, contender: Contender) -> dict[str, float]:

@@ -90,7 +90,7 @@ def _needs(graph: Graph) -> dict[str, str]:
 
 
 def _domain(example: torch.Tensor, need: str | None) -> Domain:
-    if example.numel() == 0 or example.layout != torch.strided or example.is_complex():
+    if example.numel() == 0 or example.layout != torch.strided or example.is_complex() or example.dtype == torch.uint64:
         return "fixed"
     if not example.is_floating_point():
         ordered = example.dim() == 1 and bool((example[1:] >= example[:-1]).all())  # offsets or positions

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from burnish.errors import BurnishError
 from burnish.graph.floor import work_of
 from burnish.graph.graph import Graph
-from burnish.graph.source import through_torch_compile
+from burnish.graph.source import as_pytorch, through_torch_compile
 from burnish.judge import baselines
 from burnish.judge.court import Contender
 from burnish.judge.judge import Judge
@@ -104,7 +104,7 @@ def optimize(
             result.left_to_pytorch = planner.left_to_pytorch
             result.notes += planner.notes
             result.exhausted = planner.exhausted
-        result.seconds = time.monotonic() - start
+        result.seconds, result.waited = time.monotonic() - start, judge.waited
         if not workshop.timed:
             result.winner = "plan" if result.candidate else "eager"
             return result, survey.files
@@ -188,8 +188,9 @@ def _decide(result: Result, judge: Judge, names: list[str], profiled: bool, grap
                 result.candidate, result.verdict = winner, verdict
             break
         result.notes.append(f"{name} was faster, but did not pass: {verdict.reason}.")
-    if name == "plan" and isinstance(winner, Candidate) and graph and graph.devices == {"cuda"}:
-        result.candidate = winner = _replayed_if_faster(winner, first[name], judge)
+    if graph and graph.devices == {"cuda"}:
+        with contextlib.suppress(WorkerFailure):
+            winner = _replayed_if_faster(result, winner, first[name], graph, judge)
     result.winner = "plan" if isinstance(winner, Candidate) else winner  # type: ignore[assignment]
     timings = judge.race(None, [*names, *[winner] * isinstance(winner, Candidate)], RACE_SECONDS)
     result.timings = dict(zip(names, timings)) | {OURS: timings[names.index(winner) if isinstance(winner, str) else -1]}
@@ -200,11 +201,27 @@ def _decide(result: Result, judge: Judge, names: list[str], profiled: bool, grap
             result.generated_share = sum(times[name] for name in times.keys() & ours) / (sum(times.values()) or 1)
 
 
-def _replayed_if_faster(plan: Candidate, timing: Timing, judge: Judge) -> Candidate:
-    """The same kernels from a CUDA graph, if that spares the host more than the copies cost."""
+def _replayed_if_faster(result: Result, winner: Contender, timing: Timing, graph: Graph, judge: Judge) -> Contender:
+    """The same kernels from a CUDA graph, if that spares the host more than the copies cost. A baseline that won
+    inside a graph needs this as much as a plan does, and becomes one."""
     if not (timing.plain and timing.in_graph) or timing.plain < 1.3 * timing.in_graph:
-        return plan
+        return winner
+    plan, verdict = winner, result.verdict
+    if isinstance(plan, str):
+        if plan == baselines.COMPILE and graph.sizes:  # each size would compile anew
+            return winner
+        plan = as_pytorch(graph) if plan == baselines.EAGER else through_torch_compile(as_pytorch(graph))
+        if not (verdict := judge.check(None, plan)).accepted:
+            return winner
     note = "# Calls are replayed from a CUDA graph, which the runtime records."
     replayed = plan.followed_by(f"{note}\nREPLAY = True")
-    before, after = judge.race(None, [plan, replayed], RACE_SECONDS / 4)
-    return replayed if after.plain and before.plain and after.plain < 0.97 * before.plain else plan
+    before, after = judge.race(None, [winner, replayed], RACE_SECONDS / 4)
+    held = plan is winner or after.seconds < 1.03 * before.seconds
+    if not (held and after.plain and before.plain and after.plain < 0.97 * before.plain):
+        return winner
+    if plan is not winner:
+        result.notes.append(f"No kernels beat {winner} inside a CUDA graph, so the result replays that from one.")
+        for region in result.regions:
+            region.chosen = region.after = None
+    result.candidate, result.verdict = replayed, verdict
+    return replayed

@@ -153,13 +153,10 @@ class Planner:
 
     def _pays(self, name: str, changed: Graph) -> bool:
         """Fused kernels gain by smaller contractions, and by a few other rewrites. Other gains are raced."""
-        if time.monotonic() > self.deadline:
-            self.exhausted = True
-            return False
         workshop, layout = self.workshop, name == rewrites.channels_last.__name__
-        if not workshop.timed:
+        if not workshop.timed and self._has_time():
             return not layout  # only a race can choose a layout
-        if workshop.generates:
+        if workshop.generates and workshop.timed:
             if layout and sum(node.op.startswith("conv") for node in changed.nodes) == 1:
                 return False  # it converts its own input, and no other is there to gain
             if name in rewrites.ALWAYS_PAY:
@@ -170,9 +167,15 @@ class Planner:
             )
             if after < 0.9 * before:
                 return True
+        if not self._has_time():
+            return False
         self.progress(f"trying the rewrite {name}")
         old, new = self.judge.race(None, [source.as_pytorch(self.graph), source.as_pytorch(changed)], 0.05)
         return new.seconds < 0.98 * old.seconds
+
+    def _has_time(self) -> bool:
+        self.exhausted |= (late := time.monotonic() > self.deadline)
+        return not late
 
     def _tf32(self, region: Region) -> tuple[bool, bool]:
         """cuDNN may not use TF32 where it is allowed, as with few channels or with groups. Nor may a kernel, then."""

@@ -94,6 +94,7 @@ class Result(BaseModel):
     left_to_pytorch: list[str] = []
     notes: list[str] = []
     seconds: float = 0.0  # to the result, baselines aside
+    waited: float = 0.0  # of those, for the card
     budget: float = 0.0
     exhausted: bool = False  # whether the budget cut the search short
     from_store: bool = False
