@@ -184,3 +184,37 @@ def test_unknown_operators_stay_pytorch_calls():
     subject = Subject(lambda x: torch.fft.rfft(x.relu() + 1).abs().sort(1).values.exp(), randn(5, 32) / 32)
     assert "fft_rfft" in subject.left_to_pytorch and "sort" in subject.left_to_pytorch
     subject.assert_right()
+
+
+@pytest.mark.parametrize("reduction", [0, 1, 2])
+def test_the_gradient_of_a_loss_over_classes_is_fused(reduction):
+    def backward(gradient, x, target, weight):
+        weight = weight if reduction else None
+        sparse = torch.ops.aten.nll_loss_backward(gradient, x, target, weight, reduction, 3, x.abs().mean())
+        return sparse - x.exp() * sparse.sum(1, keepdim=True)
+
+    target = torch.tensor([0, 3, 6, 3, 2])
+    subject = Subject(backward, torch.randn(() if reduction else (5,)), torch.randn(5, 7), target, torch.rand(7))
+    assert subject.left_to_pytorch == []
+    subject.assert_right()
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 3, 9, 11), ([3, 3], [2, 2], [1, 1], [1, 1], False)),
+        ((3, 9, 8), ([2, 3], [], [0, 0], [1, 1], True)),
+        ((1, 2, 9, 8), ([2, 2], [3, 1], [1, 0], [1, 2], False)),
+        ((1, 2, 5, 6, 7), ([2] * 3, [2] * 3, [0] * 3, [1] * 3, True)),
+    ],
+)
+def test_the_gradient_of_a_max_pool_is_gathered(shape, options):
+    name = f"max_pool{len(options[0])}d_with_indices"
+
+    def backward(x):
+        y, indices = getattr(torch.ops.aten, name)(x, *options)
+        return getattr(torch.ops.aten, f"{name}_backward")(y.cos(), x, *options, indices)
+
+    subject = Subject(backward, torch.randn(shape))
+    assert f"{name}_backward" not in subject.left_to_pytorch
+    subject.assert_right()

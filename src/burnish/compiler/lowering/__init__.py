@@ -3,7 +3,16 @@
 A few dozen operators have a rule. Any other is taken apart with PyTorch's own decompositions until only those are left.
 """
 
-from burnish.compiler.lowering import attention, cells, convolution, movement, pointwise, products, reducing  # noqa: F401  (they register rules)
+from burnish.compiler.lowering import (  # noqa: F401  (they register rules)
+    attention,
+    backward,
+    cells,
+    convolution,
+    movement,
+    pointwise,
+    products,
+    reducing,
+)
 from burnish.compiler.lowering.context import Lowering, Unsupported
 
 __all__ = ["Lowering", "Unsupported"]
