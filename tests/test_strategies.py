@@ -109,6 +109,11 @@ def test_a_failure_is_repaired_first_but_not_for_ever(name):
     assert kinds == [("repair", True), ("repair", True), ("change", False)]
 
 
+def test_steps_that_run_together_get_different_prompts():
+    steps = Made().steps(lambda *given: next_step(strategies.beam, *given), 3)
+    assert len({step.hint for step in steps}) == 3
+
+
 speeds = st.sampled_from([WRONG, UNJUDGED, [0.5, 2], [1, 1], [1.5, 0.9], [3, 3]])
 
 

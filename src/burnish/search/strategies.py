@@ -5,7 +5,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from burnish.search import traits
 from burnish.search.attempts import NOTICEABLE, Attempt, Kind, Lineage
@@ -144,10 +144,14 @@ STRATEGIES: dict[str, Strategy] = {rule.__name__: rule for rule in (beam, elites
 
 
 def next_step(strategy: Strategy, lineage: Lineage, pending: Sequence[Step], rng: random.Random) -> Step:
-    """Under any strategy, what has just failed is repaired first."""
+    """Under any strategy, what has just failed is repaired first, and steps that run together are kept apart."""
     for attempt in reversed(list(lineage)):
         mendable = attempt.failed and (attempt.kind in ("change", "repair") or attempt.author == USER)
         untouched = not lineage.children(attempt) and all(step.parent is not attempt for step in pending)
         if mendable and untouched and lineage.repairs(attempt) < MOST_REPAIRS:
             return Step(attempt, "repair", idea=attempt.idea, guidance=attempt.guidance)
-    return strategy(lineage, pending, rng)
+    step = strategy(lineage, pending, rng)
+    if not step.idea and (alike := sum(own.parent is step.parent and not own.idea for own in pending)):
+        apart = f"Others are working on this kernel now. Rank your ideas, and take number {alike + 1}."
+        return replace(step, hint=f"{step.hint} {apart}".lstrip())
+    return step
