@@ -9,11 +9,12 @@ import pytest
 import torch
 from commands import ROOT, burnish, burnish_json, command, environment, write
 from scripted import RIGHT, SCORES, kernel
-from subjects import Subject, Then
+from subjects import DEVICE, QUICK, Subject, Then
 
 from burnish.graph import classes
 from burnish.judge.foreign import sandbox
 from burnish.judge.foreign.protocol import Fitting
+from burnish.problem.candidate import Candidate
 from burnish.problem.draft import Draft
 from burnish.problem.screening import objections
 from burnish.search import carrying
@@ -116,6 +117,32 @@ def test_generated_kernels_go_out_as_a_model_and_come_back_into_a_plan(whole):
         carried[place.digest] = carrying.carried(Draft.of(text), signature, fitting, "model-written, by coding: x")
     assert len(chosen) > 1
     subject.assert_right(carrying.plan_of(layout, carried, ()))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("workload", "sizes"),
+    [("ops/monarch_linear.py", {"tokens": 128}), ("spellings/message_passing.py", {"nodes": 41, "edges": 300})],
+)
+def test_the_triton_examples_are_right(workload, sizes, monkeypatch):
+    exec((ROOT / "workloads" / workload).read_text(), problem := {})
+    problem |= sizes
+    example = Candidate(
+        name="", source=(ROOT / "examples/model_written" / workload.partition("/")[2]).read_text()
+    ).load()
+    for name, size in sizes.items():
+        monkeypatch.setattr(example, name.upper(), size, raising=False)
+    subject = Subject(problem["Model"](), *problem["get_inputs"]())
+
+    def runner(tensors):
+        new = example.ModelNew().to(DEVICE)
+        new.load_state_dict(tensors)
+        getattr(new, "prepare", list)()
+        return lambda inputs: [new(*inputs)]
+
+    with torch.no_grad():
+        verdict = subject.case.check(runner, QUICK)
+    assert verdict.accepted, verdict.reason
 
 
 @needs_sandbox
