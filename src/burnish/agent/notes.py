@@ -41,7 +41,7 @@ ON_GPUS = [
          "registers through the loop. Two loop variables that start as the same value can miscompile."),
     Note("indexing sorting", "", "Fuse a gather into the loads of its reader. If a scatter's places are fixed, sort "
          "them once in prepare() and sum runs, with no atomics. A small top-k needs no sort."),
-    Note("indexing", "", "For sums over a graph's edges, give each thread a few columns of one node, so that no lane is "
+    Note("indexing", "", "To sum over a graph's edges, give each thread a few columns of one node, so that no lane is "
          "padding, and order the nodes by degree in prepare(), so that a program's threads end together."),
     Note("reduction", "", "In a sum over all pairs of one set, a symmetric or antisymmetric term need be worked out "
          "once: add it to both ends, and pass the far end's sum round the warp with shuffles."),
