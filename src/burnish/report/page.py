@@ -65,6 +65,7 @@ def _render(template: str, sources: Sources, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": tables.duration, "highlighted": _highlighted, "seconds": seconds_of}
+    environment.filters["costliest_first"] = lambda them: sorted(them, key=lambda own: -own.repeats * (own.before or 0))
     environment.globals |= {
         "OURS": OURS,
         "BASELINES": baselines.ALL,
