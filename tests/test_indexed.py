@@ -156,3 +156,15 @@ def test_a_scatter_onto_fixed_places_needs_no_atomics(name):
     subject.rewrite(rewrites.sort_scatter)
     candidate = subject.assert_right(trials=SPECIAL)
     assert len(launches(candidate)) == 2 and "atomic" not in candidate.modules["region_0"]
+
+
+@pytest.mark.parametrize("corners", [False, True])
+def test_a_sample_at_nan_is_clamped_to_the_border_as_in_pytorch(corners):
+    def sample(x, grid):
+        return torch.nn.functional.grid_sample(x, grid, padding_mode="border", align_corners=corners) * 2
+
+    grid = torch.randn(2, 5, 6, 2)
+    grid[0, 1, 2, 0], grid[1, 3, 3, 1], grid[1, 0, 0, 0] = torch.nan, torch.nan, torch.inf
+    subject = Subject(sample, torch.randn(2, 3, 7, 9), grid)
+    assert subject.left_to_pytorch == []
+    torch.testing.assert_close(subject.run(subject.candidate())[0], sample(*subject.inputs))

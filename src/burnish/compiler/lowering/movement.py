@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from burnish import torch_private
 from burnish.compiler.ir.expr import Expr, Tensor, cast, in_bounds, inside, op, position
 from burnish.compiler.ir.index import Index, Lookup
 from burnish.compiler.ir.stages import Stage, axes_for, indices_of
-from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
+from burnish.compiler.lowering.context import DECOMPOSITIONS, Lowering, Unsupported, broadcast, rule
 from burnish.problem.tensors import Meta
 
 At = tuple[Index, ...]
 MIN_FETCHED = 1024
+BORDER = 1
 
 
 def replaced(at: Sequence[Index], dim: int, index: Index) -> At:
@@ -203,3 +205,12 @@ def _store_in_copy(
     lowering: Lowering, out: Meta, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any = None
 ) -> Tensor:
     return _indexed_store(lowering, lowering.define(out, lambda at: x[at]), dim, indices, source, alpha)
+
+
+def _grid_sample(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, corners: bool) -> torch.Tensor:
+    """Where PyTorch's kernel clamps to the border, a NaN lands on the first pixel. In its decomposition it does not."""
+    grid = torch.where(grid != grid, -1.0, grid) if padding == BORDER else grid
+    return torch_private.decompose(torch.ops.aten.grid_sampler_2d.default, (x, grid, mode, padding, corners), {})
+
+
+DECOMPOSITIONS["grid_sampler_2d"] = _grid_sample
