@@ -31,3 +31,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("BURNISH_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    os.environ["PYTEST_CURRENT_TEST"] = ""  # an environment that changes would need new zygotes for every test

@@ -49,4 +49,4 @@ def test_a_file_saved_on_windows(tmp_path):
 
 
 def test_the_suite_is_found_whole():
-    assert len(task_files(ROOT / "workloads")) == 50
+    assert len(task_files(ROOT / "workloads")) == 70

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rewriting import With, calls, cases, declines, flops, rewritten, subject_of, upsampled
-from subjects import Then
+from subjects import DEVICE, Then
 from torch import nn, randn
 
 from burnish.graph import rewrites
@@ -103,6 +103,8 @@ UPSAMPLED = {
 
 @cases(UPSAMPLED, [torch.bfloat16])  # on a CPU, PyTorch's transposed convolutions add up fp16 in fp16
 def test_upsampling_becomes_part_of_a_convolution(name, dtype):
+    if dtype == torch.bfloat16 and DEVICE == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("without oneDNN's bfloat16, they add that up in 16 bits too")
     (only,) = calls(rewritten(subject_of(*UPSAMPLED[name](), dtype=dtype), "upsample_into_convolution"))
     assert only.startswith("conv_transpose")
 

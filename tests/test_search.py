@@ -1,5 +1,6 @@
 """The judge's workers, the tuner and the store."""
 
+import os
 import sqlite3
 import threading
 import time
@@ -18,6 +19,7 @@ from burnish.graph.regions import cut
 from burnish.judge import builders
 from burnish.judge.court import Scope
 from burnish.judge.verdict import Timing, Verdict
+from burnish.judge.workers import Nursery, WorkerFailure
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Settings
 from burnish.problem.python_file import FileProblem
@@ -224,3 +226,16 @@ def test_a_baseline_that_wins_only_inside_a_graph_is_replayed_from_one(baseline,
     else:
         assert winner is result.candidate and winner.load().REPLAY and result.regions[0].chosen is None
         assert ("torch.compile(" in winner.source) == (baseline == "torch.compile")
+
+
+def test_searches_share_a_zygote_and_none_leaves_a_worker_behind(monkeypatch):
+    with Nursery("runs") as first, Nursery("runs") as second:
+        mine, theirs = first.spawn(), second.spawn()
+        assert mine.call(os.getppid, seconds=60) == theirs.call(os.getppid, seconds=60)
+        first.close()
+        with pytest.raises(WorkerFailure, match="died"):
+            mine.call(time.sleep, 30, seconds=60)
+        monkeypatch.setenv("SETTING", "new")
+        with Nursery("runs") as third:
+            assert third.spawn().call(os.getenv, "SETTING", seconds=60) == "new"
+        assert theirs.call(os.getenv, "SETTING", seconds=60) is None

@@ -58,7 +58,7 @@ def test_it_is_kept_only_if_the_whole_model_gains_and_passes(seconds, outcome, k
     subject = Subject(Between(nn.RMSNorm), randn(9, WIDTH))
 
     def choose(planner):
-        subject._cut(planner.graph)
+        subject.cut(planner.graph)
         planner.layout = subject.layout
         planner.chosen |= {key: own.compile(next(own.starts())).candidate for key, own in subject.compilers.items()}
 

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
@@ -75,30 +76,16 @@ class Worker:
 
     def close(self) -> None:
         if self.alive:
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
+            self.nursery.kill(self.pid)
             self.connection.close()
             self.log.close()
-            self.nursery.forget(self.pid)
 
 
-class Nursery:
-    """Forks workers. Triton cannot both interpret and compile in one process, so each mode has its own."""
-
-    def __init__(
-        self,
-        mode: Literal["runs", "compiles", "interprets", "launches"] = "compiles",
-        only: Mapping[str, str] | None = None,
-    ) -> None:
-        """`only` replaces the environment. "launches" is "compiles" with Triton's GPU driver loaded beforehand."""
+class _Zygote:
+    def __init__(self, mode: str, environment: Mapping[str, str]) -> None:
         self.control, theirs = socket.socketpair()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.lock = threading.Lock()
-        environment = dict(keyless_environment() if only is None else only) | {
-            "TRITON_INTERPRET": "1" if mode == "interprets" else "0",
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the other check starts CUDA, which does not survive a fork
-            "TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1"),
-        }
         start = "import sys; sys.path.append(sys.argv[3]); from burnish.judge.zygote import main; main()"
         command = [sys.executable, "-P", "-c", start, str(theirs.fileno()), mode, str(Path(__file__).parents[2])]
         with theirs:
@@ -111,31 +98,82 @@ class Nursery:
                 stderr=self.log,
                 start_new_session=True,  # Ctrl-C is for the parent, which then hangs up
             )
+        self.end = weakref.finalize(self, _hang_up, self.control, self.log, self.process)
+        self.end.atexit = False  # the socket closes anyway
+
+
+def _hang_up(control: socket.socket, log: IO[bytes], process: subprocess.Popen[bytes]) -> None:
+    control.close()
+    log.close()
+    threading.Thread(target=process.wait, daemon=True).start()  # it may still be importing
+
+
+_kept: dict[str, tuple[Any, _Zygote]] = {}
+
+
+def _kept_zygote(mode: str, environment: dict[str, str]) -> _Zygote:
+    """Starting one takes seconds, which a backend would pay for every graph. Workers never open the store."""
+    key = environment | {"BURNISH_HOME": ""}, os.getcwd(), os.getpid()
+    if mode not in _kept or _kept[mode][0] != key or _kept[mode][1].process.poll() is not None:
+        _kept[mode] = key, _Zygote(mode, environment)
+    return _kept[mode][1]
+
+
+class Nursery:
+    """Forks workers. Triton cannot both interpret and compile in one process, so each mode has its own."""
+
+    def __init__(
+        self,
+        mode: Literal["runs", "compiles", "interprets", "launches"] = "compiles",
+        only: Mapping[str, str] | None = None,
+    ) -> None:
+        """`only` replaces the environment. "launches" is "compiles" with Triton's GPU driver loaded beforehand."""
+        environment = dict(keyless_environment() if only is None else only) | {
+            "TRITON_INTERPRET": "1" if mode == "interprets" else "0",
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the other check starts CUDA, which does not survive a fork
+            "TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1"),
+        }
+        self.private, self.closed = only is not None, False
+        self.zygote = (_Zygote if self.private else _kept_zygote)(mode, environment)
+        self.pids: set[int] = set()
 
     def spawn(self) -> Worker:
         ours, theirs = socket.socketpair()
-        log = tempfile.TemporaryFile()  # noqa: SIM115
-        with self.lock, theirs:
+        log, control, pid = tempfile.TemporaryFile(), self.zygote.control, 0  # noqa: SIM115
+        with self.zygote.lock, theirs:
+            if self.closed:
+                raise BurnishError("Burnish's worker processes have been stopped.")
             try:
-                socket.send_fds(self.control, [bytes(8)], [theirs.fileno(), log.fileno()])
-                pid = int.from_bytes(self.control.recv(8, socket.MSG_WAITALL))
+                socket.send_fds(control, [bytes(8)], [theirs.fileno(), log.fileno()])
+                pid = int.from_bytes(control.recv(8, socket.MSG_WAITALL))
             except OSError:
-                pid = 0
-        if not pid:
-            raise BurnishError(f"Burnish's worker processes could not start: {last_words(self.log)}")
+                pass
+            except KeyboardInterrupt:  # its answer would go to whoever asks next
+                self.zygote.process.kill()
+                self.zygote.process.wait()
+                raise
+            if not pid:
+                raise BurnishError(f"Burnish's worker processes could not start: {last_words(self.zygote.log)}")
+            self.pids.add(pid)
         return Worker(self, pid, Connection(ours.detach()), log)
 
-    def forget(self, pid: int) -> None:
-        with self.lock, contextlib.suppress(OSError):
-            self.control.sendall(pid.to_bytes(8))
+    def kill(self, pid: int) -> None:
+        """With whatever it has started."""
+        with self.zygote.lock:
+            if pid in self.pids:
+                self.pids.remove(pid)
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+                with contextlib.suppress(OSError):
+                    self.zygote.control.sendall(pid.to_bytes(8))
 
     def close(self) -> None:
-        """End the zygote and all its workers."""
-        self.control.close()
-        try:
-            self.process.wait(0.2)
-        except subprocess.TimeoutExpired:  # still importing, and will see the closed socket when it is done
-            threading.Thread(target=self.process.wait, daemon=True).start()
+        """End all its workers."""
+        self.closed = True  # a worker that is being forked ends as soon as its caller lets go of it
+        for pid in list(self.pids):
+            self.kill(pid)
+        if self.private:
+            self.zygote.end()
 
     def __enter__(self) -> Self:
         return self

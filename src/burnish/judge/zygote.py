@@ -5,6 +5,7 @@ It imports PyTorch once and never starts CUDA, so a worker is ready in milliseco
 
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -81,6 +82,7 @@ def _fork(control: socket.socket, channel: int, log: int) -> int:
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
+    gc.disable()  # imports leave little garbage, and workers need never look through what they inherit
     from burnish import torch_private
     from burnish.compiler import compile  # noqa: F401
     from burnish.device import cards, offline
@@ -94,6 +96,8 @@ def main() -> None:
         offline.preload()
         if sys.argv[2] == "launches":
             offline.preload_driver()
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     children = set()
     with contextlib.suppress(ConnectionError):
