@@ -94,7 +94,7 @@ def optimize(
     if train and dynamic:
         raise BurnishError("--train takes no --dynamic. Its sizes vary as the backend's do, once they change.")
     nursery = Nursery()  # it imports PyTorch while this process does
-    atexit.register(nursery.process.kill)  # in case it is never needed
+    atexit.register(nursery.zygote.process.kill)  # in case it is never needed
 
     from burnish.agent.sequel import Continuation
     from burnish.search.live import Options

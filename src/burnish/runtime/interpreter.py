@@ -55,6 +55,7 @@ def repair() -> None:
     interpreter._patch_lang_tensor = patch_lang_tensor
 
     _spare_idle_work(interpreter)
+    _remember_types_of_shapes(tl.core)
 
     def through_torch(function: Any) -> Any:
         def apply(*tiles: Any) -> Any:
@@ -86,3 +87,17 @@ def _spare_idle_work(interpreter: Any) -> None:
         return launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _remember_types_of_shapes(core: Any) -> None:
+    """Every operation builds those of its operands and its result again."""
+    type_of = core._type_for_tuple_values
+    of_shape = functools.cache(lambda sizes: type_of(list(sizes)))
+
+    def remembered(values: Any, fields: Any = None) -> Any:
+        sizes = tuple(value.value if type(value) is core.constexpr else value for value in values)
+        return (
+            of_shape(sizes) if fields is None and all(type(size) is int for size in sizes) else type_of(values, fields)
+        )
+
+    core._type_for_tuple_values = remembered
