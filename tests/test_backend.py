@@ -200,6 +200,7 @@ def test_the_ranks_of_a_job_tune_each_graph_once(tmp_path):
     assert [rank.returncode for rank in ranks] == [0, 0] and sorted(tuned) == ["backward", "forward"]
 
 
+@pytest.mark.slow
 def test_the_command_line_tunes_for_training_ahead_of_time(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # as in the command's own process
     problem = write(tmp_path / "dense.py", DENSE)

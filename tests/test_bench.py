@@ -16,6 +16,7 @@ from burnish.search.result import OURS, Machine, Result
 RELU = "import torch\nModel = torch.nn.ReLU\ndef get_inputs():\n    return [torch.randn(8, 16)]\n"
 
 
+@pytest.mark.slow
 def test_shards_merge_and_resume(tmp_path):
     write(tmp_path / "suite/a.py", DENSE)
     write(tmp_path / "suite/deeper/b[red].py", DENSE.replace("return self.norm(", "raise ValueError('broken'); ("))

@@ -47,6 +47,7 @@ def compile_all(card, names):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("card", CARDS)
+@pytest.mark.sampled
 def test_kernels_compile_for(card):
     """One process cannot both interpret and compile. By default each card takes half of the programs."""
     names = list(PROGRAMS)[CARDS.index(card) % 2 :: 2] if "BURNISH_TEST_PROGRAMS" not in os.environ else PROGRAMS

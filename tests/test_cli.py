@@ -29,6 +29,7 @@ def test_the_example_is_rewritten_without_a_cpp_compiler_and_then_reused(tmp_pat
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_a_changed_import_is_not_answered_from_the_store(tmp_path):
     write(tmp_path / "helper.py", "def act(x): return x.relu()")
     problem = write(
@@ -51,6 +52,7 @@ def test_a_changed_import_is_not_answered_from_the_store(tmp_path):
         ("return self.norm(", "import os; os.abort(); (", "its process died"),
     ],
 )
+@pytest.mark.sampled
 def test_a_broken_problem_gets_one_message(tmp_path, old, new, message):
     done = burnish("optimize", write(tmp_path / "p.py", DENSE.replace(old, new)), "--device", "cpu")
     assert done.returncode == 2 and done.stdout == ""

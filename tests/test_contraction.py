@@ -73,6 +73,7 @@ VARIANTS = [
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.sampled
 def test_every_form_of_the_loop(variant, dtype):
     split = dtype == torch.float32 and "persistent" not in variant
     subject = Subject(Dense(lambda y: (y.relu(), y.logsumexp(1), y.amax(0)), 75, dtype=dtype), randn(100, 75).to(dtype))
@@ -93,6 +94,7 @@ PRODUCTS = {
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.sampled
 def test_spellings_of_a_product(name, dtype):
     function, *inputs = PRODUCTS[name]()
     subject = Subject(function, *(tensor.to(dtype) for tensor in inputs))
@@ -171,6 +173,7 @@ HARD = {
 
 @pytest.mark.parametrize("sweep", [1, 2])
 @pytest.mark.parametrize("name", HARD)
+@pytest.mark.sampled
 def test_split_product_is_as_good_as_fp32_in_every_element(name, sweep):
     a, b = HARD[name]()
     subject = Subject(torch.matmul, a, b)

@@ -73,6 +73,7 @@ def random_layer(choose):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BURNISH_TEST_PROGRAMS", "9"))))
+@pytest.mark.sampled
 def test_random_convolutions(seed):
     choose, dtype = random.Random(seed).choice, [torch.bfloat16, torch.float16, torch.float32][seed % 3]
     layer, x = random_layer(choose)
@@ -101,6 +102,7 @@ def walk(subject, packing, **changes):
 
 
 @pytest.mark.parametrize("name", POOLS)
+@pytest.mark.sampled
 def test_a_walk_takes_a_pool_with_it(name):
     subject = Subject(Then(nn.Conv2d(3, 40, 5, 2, 2), POOLS[name]).half(), randn(1, 3, 19, 69).half())
     candidate = subject.assert_right(
@@ -110,6 +112,7 @@ def test_a_walk_takes_a_pool_with_it(name):
 
 
 @pytest.mark.parametrize("name", ["softmax over channels", "group norm"])
+@pytest.mark.sampled
 def test_a_walk_loads_each_row_once_whatever_the_epilogue(name):
     subject = Subject(Then(nn.Conv2d(8, 16, 3), EPILOGUES[name][0]).bfloat16(), randn(1, 8, 21, 40).bfloat16())
     candidate = subject.assert_right(walk(subject, Packing((1, 2), ("none", "none")), sweep=11), SPECIAL)

@@ -96,6 +96,7 @@ def test_a_bad_range_is_refused_at_once(options, message):
     ("option", "message"),
     [("batch=4", "NAME=LOW..HIGH"), ("bach=1..4", "Did you mean batch"), ("width=1..40", "no input's shape depends")],
 )
+@pytest.mark.sampled
 def test_a_bad_range_on_the_command_line_is_named(problem, option, message):
     done = run("optimize", problem, "--dynamic", option)
     assert done.returncode == 2 and message in done.stderr

@@ -42,6 +42,7 @@ def sliced(choose):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BURNISH_TEST_PROGRAMS", "12"))))
+@pytest.mark.sampled
 def test_random_gates(seed):
     choose, dtype = random.Random(seed).choice, [torch.bfloat16, torch.float32][seed % 2]
     model, x = sliced(choose)

@@ -84,6 +84,7 @@ QUANTISED = {
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(QUANTISED, itertools.cycle([torch.bfloat16, torch.float16]))))
+@pytest.mark.sampled
 def test_codes_are_repacked_once_and_unpacked_in_the_product(name, dtype):
     model, width = QUANTISED[name]()
     subject = Subject(model.to(dtype), randn(5, width).to(dtype))

@@ -126,6 +126,7 @@ def test_a_run_survives_a_kill_and_bad_replies_and_then_replays(optimize, tmp_pa
     assert "return x @ self.weight.T\n" in Path(replayed["files"][0]).read_text()
 
 
+@pytest.mark.slow
 def test_an_agent_works_in_its_own_folder_and_makes_no_verdict(tmp_path, monkeypatch):
     """From Python, and with sizes that vary."""
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -199,6 +200,7 @@ def test_bad_options(optimize, options, message):
     assert done.returncode == 2 and message in done.stderr
 
 
+@pytest.mark.slow
 def test_a_real_server_with_a_real_small_model(optimize):
     """It is far too small to write a kernel. Whatever it says, the result must be right, and the counts real."""
     pytest.importorskip("uvicorn")

@@ -117,6 +117,7 @@ LOOPS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.sampled
 def test_a_loop_is_one_kernel_whatever_its_length(name, dtype):
     lengths = []
     for steps in (9, 21):
@@ -140,6 +141,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sampled
 def test_a_recurrent_layer_is_one_kernel_for_each_direction(name, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     make, shapes, loops = LAYERS[name]

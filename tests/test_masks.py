@@ -34,6 +34,7 @@ MASKED = {
 
 @pytest.mark.parametrize("scheme", ["native", "split"])
 @pytest.mark.parametrize("name", MASKED)
+@pytest.mark.sampled
 def test_masked_tiles_are_skipped(name, scheme):
     dtype = torch.float32 if scheme == "split" else torch.bfloat16
     subject = Subject(MASKED[name], randn(2, 100, 100).to(dtype), randn(2, 100, 100).to(dtype))

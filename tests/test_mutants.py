@@ -78,6 +78,7 @@ def changes_a_result(subject, plan, mutant):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("name", TASKS)
+@pytest.mark.sampled
 def test_every_mutant_that_changes_a_result_is_caught(name):
     task = problem(TASKS[name])
     instance = task.read()

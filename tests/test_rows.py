@@ -122,6 +122,7 @@ LONG_ROWS = {
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
 @pytest.mark.parametrize("name", LONG_ROWS)
+@pytest.mark.sampled
 def test_every_way_along_a_row(name, schedule):
     subject = Subject(LONG_ROWS[name], randn(7, 300))
     subject.assert_right(subject.with_rows(schedule), SPECIAL)

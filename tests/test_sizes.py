@@ -77,6 +77,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled
 def test_one_plan_serves_every_batch_and_length(name):
     model, *inputs = PROGRAMS[name]()
     subject = Subject(model, *inputs, dynamic=[BOTH] * len(inputs))

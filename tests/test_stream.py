@@ -54,6 +54,7 @@ ATTENTION = {
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", ATTENTION)
+@pytest.mark.sampled
 def test_attention_never_stores_its_scores(name, dtype):
     function, skips = ATTENTION[name]
     subject = Subject(function, *(randn(1, h, 131, d).to(dtype) for h, d in ((4, 24), (2, 24), (2, 40))))
@@ -112,6 +113,7 @@ CHAINS = {
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.sampled
 def test_a_chain_of_thin_layers_is_one_kernel(name, dtype):
     subject = Subject(CHAINS[name]().to(dtype), randn(3, 50, 24).to(dtype))
     assert len(launches(subject.assert_right(streamed(subject), SPECIAL))) == 1 + (dtype == torch.float32)  # its repair

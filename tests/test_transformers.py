@@ -52,6 +52,7 @@ def test_generation_with_a_static_cache_runs_our_kernels():
     assert outcome.result.winner == "plan" and outcome.result.candidate.modules
 
 
+@pytest.mark.slow
 def test_a_folder_with_an_adapter_becomes_a_package(tmp_path):
     llama().save_pretrained(tmp_path / "base")
     adapted(transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")).save_pretrained(tmp_path / "it's tuned")
@@ -137,6 +138,7 @@ def test_pretrained_weights_keep_their_predictions(name):
     torch.testing.assert_close(got, expected, rtol=1e-2 if got.is_cuda else 1e-4, atol=1e-2 if got.is_cuda else 1e-3)
 
 
+@pytest.mark.slow
 def test_generation_from_a_package_runs_our_kernels_for_every_token(tmp_path):
     llama().save_pretrained(tmp_path / "base")
     options = [text for name, value in OPTIONS.items() for text in (f"--{name}", value)]

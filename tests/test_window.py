@@ -58,6 +58,7 @@ def with_window(subject, schedule):
 
 
 @pytest.mark.parametrize("name", STENCILS)
+@pytest.mark.sampled
 def test_steps_of_a_stencil_share_one_pass(name):
     subject = Subject(steps(STENCILS[name], 3), randn(2, 19, 44 + len(name) % 2))
     assert subject.left_to_pytorch == []
