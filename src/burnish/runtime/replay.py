@@ -59,6 +59,9 @@ class Replayer:
                 if len(self.recordings) > MAX_GRAPHS:
                     del self.recordings[next(iter(self.recordings))]
                 return recording.replay(inputs)
+            # A compiled function must meet tensors like the copies now, or it would compile while it is recorded.
+            copies = self._blanks(inputs) if self.noted else {}
+            inputs = [copies[place].copy_(own) if place in copies else own for place, own in enumerate(inputs)]
             outputs = self.run(inputs)
             if len(self.noted) > MAX_NOTED:
                 self.noted.clear()
@@ -81,9 +84,12 @@ class Replayer:
         self.latest = now
         return tuple(now)
 
-    def _record(self, inputs: list[torch.Tensor], stream: torch.cuda.Stream) -> _Recording:
+    def _blanks(self, inputs: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         with torch.inference_mode(False):  # later calls write to them in any mode
-            copies = {place: torch.empty_like(inputs[place]) for place in self.copied}
+            return {place: torch.empty_like(inputs[place]) for place in self.copied}
+
+    def _record(self, inputs: list[torch.Tensor], stream: torch.cuda.Stream) -> _Recording:
+        copies = self._blanks(inputs)
         graph, pool = torch.cuda.CUDAGraph(), self.pools.setdefault(stream, torch.cuda.graph_pool_handle())
         with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
             outputs = self.run([copies.get(place, tensor) for place, tensor in enumerate(inputs)])
