@@ -154,9 +154,9 @@ class Planner:
     def _pays(self, name: str, changed: Graph) -> bool:
         """Fused kernels gain by smaller contractions, and by a few other rewrites. Other gains are raced."""
         workshop, layout = self.workshop, name == rewrites.channels_last.__name__
-        if not workshop.timed and self._has_time():
-            return not layout  # only a race can choose a layout
-        if workshop.generates and workshop.timed:
+        if not workshop.timed:
+            return self._has_time() and not layout  # only a race can choose a layout
+        if workshop.generates:
             if layout and sum(node.op.startswith("conv") for node in changed.nodes) == 1:
                 return False  # it converts its own input, and no other is there to gain
             if name in rewrites.ALWAYS_PAY:
