@@ -408,3 +408,26 @@ def test_a_concatenation_that_grows_stays_in_our_kernels():
     subject.rewrite(rewrites.REWRITES["extend_concatenation"])
     assert subject.left_to_pytorch == []
     subject.assert_right()
+
+
+@pytest.mark.parametrize(
+    ("join", "shape"),
+    [
+        (lambda pieces: torch.concat(pieces, (1, -2)[len(pieces) % 2]), (2, 3, 5)),
+        (torch.concatenate, (3, 5)),
+        (torch.hstack, (3, 5)),
+        (torch.hstack, (7,)),
+        (torch.vstack, (3, 5)),
+        (torch.dstack, (2, 3, 5)),
+    ],
+)
+def test_a_concatenation_is_extended_however_it_is_spelled(join, shape):
+    def grow(x):
+        pieces, y = [x], x
+        for _ in range(3):
+            pieces.append(x * y.tanh().mean())
+            y = join(pieces)
+        return y
+
+    graph = rewritten(Subject(grow, randn(shape)), "extend_concatenation")
+    assert [len(node.named["tensors"]) for node in graph.nodes if "tensors" in node.named] == [2, 2, 2]
