@@ -217,3 +217,14 @@ def test_the_seeds_that_attention_leaves_uninitialised_are_not_judged():
     metas = {"x": Meta.dense((2,), torch.float32), "y": Meta.dense((2,), torch.float32)}
     graph = Graph(("x",), {}, {}, (node,), (Ref("y"), None, Ref("seed")), metas | {"seed": Meta.dense((), torch.int64)})
     assert Case(graph, None, {}, [], [torch.randn(2)], {}).unjudged == {"output 2"}
+
+
+def test_a_trial_that_overflows_the_reference_is_drawn_milder_and_still_judges():
+    def share(x):
+        return (powers := x.exp()) / powers.sum(1, keepdim=True)
+
+    subject = Subject(share, 3 * torch.randn(8, 64))
+    large = next(trial for trial in draws.TRIALS if trial.name == "large")
+    assert subject.case._draw(large, 1).broke_down
+    assert subject.case.check(lambda _: lambda inputs: [share(*inputs)], [large]).trials == ("large",)
+    assert subject.case.check(lambda _: lambda inputs: [share(inputs[0].clamp(max=15))], [large]).outcome == "wrong"

@@ -1,5 +1,6 @@
 """The judge's workers, the tuner and the store."""
 
+import itertools
 import os
 import sqlite3
 import threading
@@ -16,7 +17,7 @@ from burnish.device import lock
 from burnish.device.offline import Resources
 from burnish.graph import source
 from burnish.graph.regions import cut
-from burnish.judge import builders
+from burnish.judge import builders, timing
 from burnish.judge.court import Scope
 from burnish.judge.verdict import Timing, Verdict
 from burnish.judge.workers import Nursery, WorkerFailure
@@ -200,6 +201,36 @@ def test_checks_share_the_card_and_a_timing_waits_for_them_all(tmp_path):
             threading.Thread(target=time_something, daemon=True).start()
         assert not timed.wait(0.2)
     assert timed.wait(30)
+
+
+def test_checks_that_keep_coming_do_not_starve_a_timing(tmp_path):
+    path, order = tmp_path / "lock", []
+
+    def take(kind):
+        with kind(path):
+            order.append(kind)
+
+    threads = [threading.Thread(target=take, args=[kind], daemon=True) for kind in (lock.exclusive, lock.shared)]
+    with lock.shared(path):
+        for thread in threads:
+            thread.start()
+            thread.join(0.2)
+    for thread in threads:
+        thread.join(30)
+    assert order == [lock.exclusive, lock.shared]
+
+
+@pytest.mark.parametrize(
+    ("samples", "expected"),
+    [([20, 21, 900, 20, 2100], 20), ([20, 700, 900, 20, 2100], None), ([3000] * 5, None)],
+    ids=["mostly clear", "mostly interrupted", "too long to tell"],
+)
+def test_samples_that_another_process_interrupted_rank_nothing(samples, expected):
+    race, clock = timing.Race("cuda", both_ways=False), itertools.cycle(samples)
+    race.entries, race.peaks = {(0, "in_graph"): None}, [None]
+    race.clock = lambda calls: [next(clock) / 1e6 for _ in calls]
+    found = race.beside_others(0)
+    assert (found and round(found[0].seconds * 1e6)) == expected
 
 
 class HostBound:

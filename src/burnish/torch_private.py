@@ -102,9 +102,10 @@ def inductor_options(options: dict[str, Any]) -> contextlib.AbstractContextManag
 
 @contextlib.contextmanager
 def autotuning_inside(guard: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
-    """Make Inductor enter `guard`, which must be re-entrant, whenever it times a kernel."""
+    """Make Inductor enter `guard`, which must be re-entrant, whenever it times a kernel, or cuDNN might."""
+    from torch._inductor import lowering  # noqa: F401  # it registers the library's convolution
     from torch._inductor.runtime.benchmarking import benchmarker
-    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache, extern_kernels
 
     def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -118,10 +119,11 @@ def autotuning_inside(guard: Callable[[], contextlib.AbstractContextManager[Any]
     choices = owner.__dict__["benchmark_choices"]
     owner.benchmark_choices = classmethod(guarded(choices.__func__))
     vars(benchmarker)["benchmark_gpu"] = guarded(benchmarker.benchmark_gpu)
+    vars(extern_kernels)["convolution"] = guarded(torch.convolution)
     try:
         yield
     finally:
-        owner.benchmark_choices = choices
+        owner.benchmark_choices, vars(extern_kernels)["convolution"] = choices, torch.convolution
         del vars(benchmarker)["benchmark_gpu"]
 
 

@@ -1,4 +1,4 @@
-"""Turns on a GPU, among all of this user's Burnish processes."""
+"""Turns on a GPU, among all of this user's Burnish processes. The system releases the locks of one that dies."""
 
 import contextlib
 import fcntl
@@ -6,18 +6,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-def exclusive(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Hold the lock file. The system releases it if the process dies."""
-    return _locked(path, fcntl.LOCK_EX)
-
-
-def shared(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Hold it with any others that share it."""
-    return _locked(path, fcntl.LOCK_SH)
+@contextlib.contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Hold the lock file. While this waits, nobody new gets to share it."""
+    with locked(_gate(path)), locked(path):
+        yield
 
 
 @contextlib.contextmanager
-def _locked(path: Path, kind: int) -> Iterator[None]:
+def shared(path: Path) -> Iterator[None]:
+    """Hold it with any others that share it."""
+    with contextlib.ExitStack() as held:
+        with locked(_gate(path), fcntl.LOCK_SH):
+            held.enter_context(locked(path, fcntl.LOCK_SH))
+        yield
+
+
+def _gate(path: Path) -> Path:
+    return path.with_suffix(".gate")
+
+
+@contextlib.contextmanager
+def locked(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
     with path.open("a") as file:
         fcntl.flock(file, kind)
         yield

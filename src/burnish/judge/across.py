@@ -35,6 +35,7 @@ def check(
     """The `verdict` on the example, with these calls among its trials; or why one of them fails."""
     for call in calls if verdict.accepted else ():
         case = Case(call.graph, example.reference, example.tensors, example.state, call.inputs(), example.domains)
+        case.give_way = example.give_way
         if (found := case.check(runner, trials, reordered)).outcome == "wrong":
             return found.model_copy(update={"reason": f"with {call.name}, {found.reason}"})
         verdict = verdict.model_copy(update={"trials": (*verdict.trials, *[call.name] * bool(found.trials))})

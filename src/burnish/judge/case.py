@@ -1,5 +1,6 @@
 """Trying a candidate against a reference, inside a worker."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,7 @@ MAX_KEPT_BYTES = 2**27
 MAX_KEPT_EXAMPLE_BYTES = 2**33
 """The same for the example, on which far more candidates are tried."""
 MAX_COUNTERS = 4096
+MILDEST = 1 / 16
 
 
 class Wrong(Exception):
@@ -55,6 +57,17 @@ class Draw:
     basis: str = ""
     masked: "Draw | None" = None  # the same, had masked-out values not propagated; worked out only when needed
 
+    @functools.cached_property
+    def broke_down(self) -> bool:
+        """Whether the reference has NaN where the oracle has a number."""
+        floats = (
+            (own, self.exact[0][label])
+            for label, own in self.reference.items()
+            if self.exact and isinstance(own, torch.Tensor) and own.dtype.is_floating_point and own.itemsize > 1
+        )
+        dense = ((own, truth) for own, truth in floats if own.layout == torch.strided and own.sum().isnan())
+        return any((own.isnan() & truth.to(own.device).isfinite()).any() for own, truth in dense)
+
 
 class Case:
     """A reference with its example values. The whole problem is one, and so is each region."""
@@ -77,6 +90,8 @@ class Case:
         self.unjudged = _bookkeeping(graph) if graph else set()
         self.cramped = False  # whether the oracle should spare the device's memory from the start
         self.draws_weights = True  # or else every trial has the example's, for lack of memory
+        self.give_way: Callable[[], None] = lambda: None  # called between the steps of a check
+        self._milder: dict[str, Trial] = {}
         self._kept: dict[tuple[str, int], Draw] = {}
 
     def check(
@@ -130,7 +145,7 @@ class Case:
         """Draw until the trial is decided. Raises `Wrong` if it is decided against the candidate."""
         history: dict[str, list[Comparison]] = {}
         for count in range(1, POOLED_DRAWS + 1):
-            draw = self._draw(trial if count == 1 or trial.shape else draws.SIGNED, count)
+            draw = self._sound_draw(trial if count == 1 or trial.shape else draws.SIGNED, count)
             results = self._run(runner, draw)
             found = {label: self._compare(label, got, draw, reordered) for label, got in results.items()}
             for label, comparison in found.items():
@@ -146,10 +161,21 @@ class Case:
                     raise Wrong(f"{label}: {worst.detail}", label, worst.at)
         return [past[0] for past in history.values()], draw.basis
 
+    def _sound_draw(self, trial: Trial, count: int) -> Draw:
+        """Values on which the reference overflows into NaN are beyond the model's range, and so are drawn milder."""
+        while True:
+            trial = self._milder.get(trial.name, trial)
+            draw = self._draw(trial, count)
+            plain = trial in (draws.EXAMPLE, draws.SIGNED) or trial.plants_specials or trial.exact
+            if plain or trial.strength <= MILDEST or not draw.broke_down:
+                return draw
+            self._kept.pop((trial.name, count), None)
+            self._milder[trial.name] = replace(trial, strength=trial.strength / 2)
+
     def _draw(self, trial: Trial, count: int) -> Draw:
         if (trial.name, count) in self._kept:
             return self._kept[trial.name, count]
-        seed = 1000 * draws.TRIALS.index(trial) + count
+        seed = 1000 * draws.TRIALS.index(replace(trial, strength=1.0)) + count
         torch.manual_seed(seed)
         draw = Draw(trial, seed, self._weights(trial), self._inputs(trial))
         draw.reference = self._run(self.reference, draw)
@@ -174,6 +200,7 @@ class Case:
 
     def _run(self, runner: Runner, draw: Draw) -> dict[str, Any]:
         """Everything that a call leaves behind, by label."""
+        self.give_way()
         tensors, inputs = self.with_own_state(draw.tensors), [draws.duplicate(tensor) for tensor in draw.inputs]
         call = runner(tensors)
         torch.manual_seed(draw.seed)
@@ -203,7 +230,7 @@ class Case:
         for frugal in (True,) if self.cramped else (False, True):
             try:
                 for pinned in (pins, {}) if pins else ({},):
-                    truth = oracle.Oracle(self.graph, pinned, frugal=frugal, masking=masking)
+                    truth = oracle.Oracle(self.graph, pinned, frugal=frugal, masking=masking, give_way=self.give_way)
                     draw.exact.append(self._truth(truth, draw))
                 break
             except RuntimeError as error:
@@ -244,6 +271,7 @@ class Case:
         return labelled(outputs, {truth.graph.state.get(name, name): value for name, value in written.items()})
 
     def _compare(self, label: str, got: Any, draw: Draw, reordered: bool) -> Comparison:
+        self.give_way()
         reference = draw.reference[label]
         if label in self.unjudged:
             return Comparison(0.0, 0.0, 0.0, math.inf, True, "")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ import torch
 from burnish import torch_private
 from burnish.device import ceilings, offline
 from burnish.device.cards import Card
-from burnish.device.lock import exclusive, shared
 from burnish.errors import BurnishError, describe
 from burnish.graph.capture import NotCapturable, capture, ignores_mode
 from burnish.graph.execute import bind, observed, values_of
@@ -23,19 +22,20 @@ from burnish.graph.regions import Region
 from burnish.judge import across, baselines, draws, runners, timing
 from burnish.judge.case import Case, Runner
 from burnish.judge.helpers import settings_read
+from burnish.judge.turns import Turns
 from burnish.judge.verdict import Timing, Verdict
-from burnish.judge.zygote import clock_stopped
 from burnish.problem import fp8, memory, varying
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Instance, Problem, blamed_on, files_read
+from burnish.problem.sizes import typical
 from burnish.runtime import binding
 from burnish.runtime.guards import Kernels
 from burnish.runtime.module import interface_of
 
 NEGLIGIBLE = 1 / 6
 """Weights of this share of the activations may be kept twice: fusion saves more than that."""
-CHECK_COPIES, COMPANY = 12, 6
-"""How many times a model's inputs and activations a check may hold, and how many such the free memory must take."""
+CHECK_COPIES = 12
+"""How many times a graph's inputs and activations a check may hold."""
 
 Contender = Candidate | str
 """A candidate, or the name of a baseline."""
@@ -64,8 +64,8 @@ class Survey:
 
 class Court:
     def __init__(self, problem: Problem, card: Card | None, lock: Path) -> None:
-        self.device, self.lock = problem.settings.device, lock
-        self.holding, self.check_bytes = False, math.inf
+        self.device, self.check_bytes = problem.settings.device, math.inf
+        self.turns = Turns(self.device, lock)
         torch.set_grad_enabled(False)
         torch.backends.cudnn.benchmark = True
         if self.device != "cpu":
@@ -106,8 +106,8 @@ class Court:
         crowded = memory.is_crowded(self.device, weights, held=1)
         if graph and (crowded or (problem.settings.inplace and weights > NEGLIGIBLE * activation_bytes(graph))):
             graph = replace(graph, lean=True)
-        if graph:  # the oracle never holds all the weights in fp64
-            self.check_bytes = CHECK_COPIES * (weights / 4 + memory.bytes_of(instance.inputs) + activation_bytes(graph))
+        if graph:
+            self.check_bytes = _check_bytes(graph)
         with self.untimed():
             if graph is not None:
                 try:
@@ -117,7 +117,7 @@ class Court:
             overrides = {**problem.settings.domains, **dict.fromkeys(self.constants, "fixed")}
             eager = self.runner(None, baselines.FP8 if problem.settings.precision == "fp8" else baselines.EAGER)
             self.whole = Case(graph and graph.at(), eager, self.tensors, self.state, instance.inputs, overrides)  # type: ignore[arg-type]
-            self.whole.draws_weights = not crowded
+            self.whole.draws_weights, self.whole.give_way = not crowded, self.turns.give_way
 
         tf32 = (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)
         interface |= {
@@ -136,29 +136,11 @@ class Court:
 
     def alone(self) -> contextlib.AbstractContextManager[None]:
         """Have the GPU to ourselves."""
-        return self._turn(exclusive)
+        return self.turns.alone()
 
-    def untimed(self) -> contextlib.AbstractContextManager[None]:
-        """Have the GPU while nobody times. Checks are mostly the host's work, so those that fit run side by side."""
-        fits = self.device != "cpu" and COMPANY * self.check_bytes < torch.cuda.mem_get_info()[0]
-        return self._turn(shared if fits else exclusive)
-
-    @contextlib.contextmanager
-    def _turn(self, locked: Callable[[Path], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
-        """Its memory is left to others afterwards."""
-        if self.device == "cpu" or self.holding:
-            yield
-            return
-        with contextlib.ExitStack() as stack:
-            with clock_stopped():
-                stack.enter_context(locked(self.lock))
-            self.holding = True
-            try:
-                yield
-            finally:
-                self.holding = False
-                torch.cuda.synchronize()
-                torch.cuda.empty_cache()
+    def untimed(self, scope: Scope | None = None) -> contextlib.AbstractContextManager[None]:
+        """Have the GPU for a check, or for work that needs no more memory than one."""
+        return self.turns.among_others(self.check_bytes if scope is None else _check_bytes(scope.region.graph))
 
     def _start_libraries(self, instance: Instance) -> None:
         """Loading cuBLAS and cuDNN takes seconds, and disturbs nobody."""
@@ -195,7 +177,9 @@ class Court:
         keys = {name: scope.graph.weights.get(outer, outer) for name, outer in scope.region.outer.items()}
         known = {name: self.whole.domains[keys[name]] for name in values if keys[name] in self.whole.domains}
         weights = {name: values[name] for name in inner.weights}
-        return Case(inner, runners.of_graph(inner), weights, [], [values[name] for name in inner.inputs], known)
+        case = Case(inner, runners.of_graph(inner), weights, [], [values[name] for name in inner.inputs], known)
+        case.give_way = self.turns.give_way
+        return case
 
     def runner(self, scope: Scope | None, contender: Contender) -> Runner:
         if isinstance(contender, str):
@@ -220,6 +204,9 @@ class Court:
         elif graph and (candidate.launches or candidate.modules):
             with contextlib.suppress(Exception):  # whatever stops this will show when it runs, or needs real values
                 offline.load_ahead(candidate, *graph.arguments)
+        if scope is None and "aten.conv" in candidate.source:  # cuDNN times its algorithms on the first call
+            with self.alone():
+                self.whole.timed_call(runner)()
 
     def _compile(self, case: Case, runner: Runner) -> None:
         """Most of this is the CPU's work, so the GPU is held only while Inductor times kernels."""
@@ -245,7 +232,7 @@ class Court:
         return self.found
 
     def observe(self, graph: Graph) -> Graph:
-        with self.untimed():
+        with self.alone() if _convolves(graph) else self.untimed():
             return observed(graph, self._values(graph))
 
     def ceilings(self) -> ceilings.Ceilings:
@@ -261,40 +248,60 @@ class Court:
         with torch_private.inductor_options(options):
             self._compile(self.whole, runner)
         self.compiled[name] = model
-        if self.device != "cpu":
-            torch.cuda.empty_cache()
 
     def check(self, scope: Scope | None, contender: Contender, patience: float) -> Verdict:
         """Every trial that fits in `patience` seconds."""
-        runner = self.runner(scope, contender)
-        with self.untimed():
+        runner, case = self.runner(scope, contender), self._case(scope)
+        with self.untimed(scope):
             reordered = isinstance(contender, Candidate) and bool(contender.rewrites)
-            verdict = self._case(scope).check(runner, draws.TRIALS, reordered, patience)
+            verdict = case.check(runner, draws.TRIALS, reordered, patience)
             if scope is None and isinstance(contender, Candidate):
                 return across.check(verdict, self.whole, runner, self.calls, reordered)
             return verdict
 
     def try_out(self, scope: Scope | None, contender: Contender, bar: float) -> Verdict:
         """A short timing; and, unless that is above `bar`, the example as a trial, which takes far longer."""
-        runner, case = self.runner(scope, contender), self._case(scope)
-        with self.alone():
-            (brief,) = timing.race([case.timed_call(runner)], self.device, 0.008, both_ways=False)
+        (brief,) = self.race(scope, [contender], 0.008, both_ways=False)
         if brief.seconds > bar:
             return Verdict(outcome="slower", reason="it was timed, and not checked", timing=brief)
-        with self.untimed():
+        runner, case = self.runner(scope, contender), self._case(scope)
+        with self.untimed(scope):
             verdict = case.check(runner, [draws.EXAMPLE])
         return verdict.model_copy(update={"timing": brief}) if verdict.accepted else verdict
 
-    def race(self, scope: Scope | None, contenders: Sequence[Contender], seconds: float) -> list[Timing]:
+    def race(
+        self, scope: Scope | None, contenders: Sequence[Contender], seconds: float, both_ways: bool = True
+    ) -> list[Timing]:
+        """A region's times only rank its candidates, so they are taken beside other work if that leaves them clear."""
         chosen, case = [self.runner(scope, contender) for contender in contenders], self._case(scope)
-        with self.alone():
-            calls = [case.timed_call(runner) for runner in chosen]
-            return timing.race(calls, self.device, seconds, both_ways=scope is None)
+        with self.untimed(scope):
+            race = timing.Race(self.device, both_ways and scope is None)
+            for runner in chosen:
+                race.enter(case.timed_call(runner))
+                self.turns.give_way()
+            if scope and self.turns.is_shared and (timings := race.beside_others(seconds)):
+                return timings
+            with self.alone():
+                return race.run(seconds)
 
     def kernel_times(self, scope: Scope | None, contender: Contender) -> dict[str, float]:
         runner = self.runner(scope, contender)
         with self.alone():
             return timing.kernel_times(self._case(scope).timed_call(runner))
+
+
+def _check_bytes(graph: Graph) -> float:
+    """The oracle never holds all the weights in fp64."""
+    inputs, weights = (
+        sum(typical(graph.metas[name].nbytes) for name in names if name in graph.metas)
+        for names in ([*graph.inputs, *graph.state], graph.weights)
+    )
+    return CHECK_COPIES * (weights / 4 + inputs + activation_bytes(graph))
+
+
+def _convolves(graph: Graph) -> bool:
+    """If so, cuDNN times its algorithms when it first runs."""
+    return any(node.op.startswith("conv") for node in graph.nodes)
 
 
 _court: Court | None = None
@@ -308,6 +315,6 @@ def convene(problem: Problem, card: Card | None, lock: Path) -> None:
 def hear(method: Callable[..., Any], *args: Any) -> Any:
     """Call a method of this worker's `Court`."""
     result = method(_court, *args)
-    if _court is not None and _court.device != "cpu":
-        torch.cuda.empty_cache()  # of what the method itself still held when it gave up the GPU
+    if _court is not None:
+        _court.turns.free_memory()  # of what the method itself still held when it gave up the GPU
     return result

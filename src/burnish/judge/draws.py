@@ -27,6 +27,7 @@ class Trial:
     plants_specials: bool = False
     exact: bool = False  # the values are used as they are, unscaled, and for the weights too
     slack: float = 0.0  # a relative error that is allowed besides
+    strength: float = 1.0  # how far `shape` takes the values from normal noise
 
 
 EXAMPLE = Trial("example", None)
@@ -64,7 +65,9 @@ def draw(example: torch.Tensor, domain: Domain, trial: Trial, limit: int | None 
         elif domain == "positive":
             values = noise.mul_(0.5).exp_().mul_(_scale(example))
         else:
-            values = trial.shape(noise).mul_(1 if trial.exact else _scale(example))
+            whole = trial.strength == 1
+            values = trial.shape(noise) if whole else noise.lerp(trial.shape(noise.clone()), trial.strength)
+            values.mul_(1 if trial.exact else _scale(example))
     return like(example).copy_(values)
 
 

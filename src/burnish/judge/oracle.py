@@ -149,6 +149,7 @@ class Oracle:
     unpromoted: set[str] = field(default_factory=set)  # operators that turned out to have no fp64 form
     frugal: bool = False  # values wait in the host's memory, and the device holds only one call's at a time
     masking: bool = False  # within a contraction, an exact zero times NaN or an infinity is zero
+    give_way: Callable[[], None] = lambda: None  # called before each call
 
     def run(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, torch.Tensor]]:
         """The outputs, and the final value of each tensor that is written to. `values` stay as they are.
@@ -180,6 +181,7 @@ class Oracle:
         return self._step(node, *moved((args, kwargs | on_host), "cpu"))
 
     def _step(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.give_way()
         if node.op == "native_dropout" and node.is_random:
             kept = self._as_written(node, args, kwargs)[1]
             return promote(args[0]) * kept * (1 / (1 - args[1]) if args[1] < 1 else 0), kept

@@ -12,39 +12,74 @@ from burnish.judge.verdict import Timing
 
 Work = Callable[[], Any]
 
+MIN_ROUNDS, MAX_ROUNDS, MAX_RANKING_ROUNDS = 5, 200, 50
+UNINTERRUPTED = 1e-3
+"""Seconds. A GPU that several processes use changes between them about every other millisecond."""
+
+
+class Race:
+    """On a GPU each call is replayed from a CUDA graph where it can be. With `both_ways` it is also timed as a plain
+    call, and its memory is measured."""
+
+    def __init__(self, device: str, both_ways: bool) -> None:
+        self.clock, self.both_ways = _on_cpu if device == "cpu" else _on_gpu, both_ways
+        self.entries: dict[tuple[int, str], Work] = {}
+        self.peaks: list[int | None] = []
+
+    def enter(self, call: Work) -> None:
+        """This times nothing, and so needs no quiet."""
+        place, on_gpu = len(self.peaks), self.clock is _on_gpu
+        self.peaks.append(_peak_bytes(call) if on_gpu and self.both_ways else None)
+        graph = captured(call) if on_gpu else None
+        if graph is not None:
+            self.entries[place, "in_graph"] = graph.replay
+        if graph is None or self.both_ways:
+            self.entries[place, "plain"] = call
+
+    def run(self, seconds: float) -> list[Timing]:
+        """For about that long in all."""
+        return self._timings(self._samples(seconds, MAX_ROUNDS))
+
+    def beside_others(self, seconds: float) -> list[Timing] | None:
+        """While other processes may use the GPU. A sample that they interrupt is far too long, and is dropped. None
+        unless most samples of every call are clear of that."""
+        if any(way == "plain" for _, way in self.entries) or max(self._first_guess()) > UNINTERRUPTED:
+            return None
+        samples = self._samples(seconds, MAX_RANKING_ROUNDS)
+        clear = [[sample for sample in own if sample < 1.05 * min(own) + 8e-6] for own in samples]
+        return self._timings(clear) if all(2 * len(own) > len(samples[0]) for own in clear) else None
+
+    def _first_guess(self) -> list[float]:
+        calls = list(self.entries.values())
+        return list(map(min, self.clock(calls), self.clock(calls)))
+
+    def _samples(self, seconds: float, most: int) -> list[list[float]]:
+        calls = list(self.entries.values())
+        self.clock(calls)
+        start = time.perf_counter()
+        self.clock(calls)
+        rounds = min(max(int(seconds / (time.perf_counter() - start)), MIN_ROUNDS), most)
+        # The order changes each round: what ran just before sets the clock speed that a call starts at.
+        generator = torch.Generator().manual_seed(0)
+        order = [place for _ in range(rounds) for place in torch.randperm(len(calls), generator=generator).tolist()]
+        samples: list[list[float]] = [[] for _ in calls]
+        for place, sample in zip(order, self.clock([calls[place] for place in order])):
+            samples[place].append(sample)
+        return samples
+
+    def _timings(self, samples: list[list[float]]) -> list[Timing]:
+        medians = dict(zip(self.entries, map(statistics.median, samples)))
+        return [
+            Timing(plain=medians.get((place, "plain")), in_graph=medians.get((place, "in_graph")), peak_bytes=peak)
+            for place, peak in enumerate(self.peaks)
+        ]
+
 
 def race(calls: Sequence[Work], device: str, seconds: float, both_ways: bool) -> list[Timing]:
-    """Time each call for about `seconds` in all. On a GPU it is replayed from a CUDA graph where it can be, and with
-    `both_ways` also timed as a plain call."""
-    if device == "cpu":
-        return [Timing(plain=median) for median in _medians(calls, _on_cpu, seconds)]
-    peaks = [_peak_bytes(call) for call in calls]
-    graphs = [captured(call) for call in calls]
-    entries: dict[tuple[int, str], Work] = {}
-    for place, (call, graph) in enumerate(zip(calls, graphs)):
-        if graph is not None:
-            entries[place, "in_graph"] = graph.replay
-        if graph is None or both_ways:
-            entries[place, "plain"] = call
-    medians = dict(zip(entries, _medians(list(entries.values()), _on_gpu, seconds)))
-    return [
-        Timing(plain=medians.get((place, "plain")), in_graph=medians.get((place, "in_graph")), peak_bytes=peak)
-        for place, peak in enumerate(peaks)
-    ]
-
-
-def _medians(calls: Sequence[Work], clock: Callable[[Sequence[Work]], list[float]], seconds: float) -> list[float]:
-    clock(calls)
-    start = time.perf_counter()
-    clock(calls)
-    rounds = min(max(int(seconds / (time.perf_counter() - start)), 5), 200)
-    # The order changes each round: what ran just before sets the clock speed that a call starts at.
-    generator = torch.Generator().manual_seed(0)
-    order = [place for _ in range(rounds) for place in torch.randperm(len(calls), generator=generator).tolist()]
-    samples: list[list[float]] = [[] for _ in calls]
-    for place, sample in zip(order, clock([calls[place] for place in order])):
-        samples[place].append(sample)
-    return [statistics.median(own) for own in samples]
+    contest = Race(device, both_ways)
+    for call in calls:
+        contest.enter(call)
+    return contest.run(seconds)
 
 
 @functools.cache

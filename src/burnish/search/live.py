@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from burnish.device.cards import choose_device
-from burnish.device.lock import exclusive
+from burnish.device.lock import locked
 from burnish.errors import BurnishError
 from burnish.problem.live import LiveProblem
 from burnish.problem.problem import Domain, Instance, Precision, Settings
@@ -50,7 +50,7 @@ def search(name: str, instance: Instance, key: str | None, options: Options) -> 
     with (
         Workshop(instance.settings.device, options.target) as workshop,
         tempfile.TemporaryDirectory() as scratch,
-        exclusive(workshop.store.home / f"search-{key[:2]}.lock" if key else Path(scratch, "lock")),
+        locked(workshop.store.home / f"search-{key[:2]}.lock" if key else Path(scratch, "lock")),
     ):
         problem = LiveProblem(name=name, settings=instance.settings, path=Path(scratch, "problem.pt"))
         if is_new := stored(key, workshop, seconds) is None:
