@@ -126,3 +126,13 @@ def test_a_table_of_frequencies_is_worked_out_once_by_pytorch():
     subject = Subject(With(model, nn.Linear(8, 32)), randn(1, 8), torch.tensor([1500]))
     assert [node.op for node in subject.layout.prepared] == ["arange", "neg", "div", "pow"]
     subject.assert_right(subject.first())
+
+
+def test_a_view_that_the_compiler_cannot_take_comes_before_its_readers():
+    def program(x, w):
+        y = x @ w
+        return y + y.as_strided((8, 8), (1, 8)).sin()
+
+    subject = Subject(program, randn(8, 8), randn(8, 8))
+    assert len(subject.layout.regions) == 2
+    subject.assert_right()

@@ -217,6 +217,7 @@ def _group(
         if not compilable(node) or node.op in LAYERS:
             flush(node.reads)
             start([node], compilable(node))
+            home.update(dict.fromkeys(node.outputs, len(groups) - 1))  # even a view, since no reader can take its own
             rolled.update({id(node): len(groups) - 1} if groups[-1][0] else {})
             continue
         before = pending(list(node.reads))
