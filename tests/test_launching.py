@@ -133,3 +133,16 @@ def test_a_call_that_keeps_coming_takes_the_place_of_an_idle_graph():
         outputs = [replayer([cache])[0] for _ in range(replay.PATIENCE + 2)]
         assert [int(output[0]) for output in outputs] == list(range(2, 2 * len(outputs) + 1, 2))
     assert [key[1][0][0] for key in replayer.recordings] == [cache.data_ptr() for cache in caches[1:]]
+
+
+@pytest.mark.gpu
+def test_many_graphs_keep_one_workspace_for_the_library():
+    weight, stream = torch.randn(64, 64, device=DEVICE), torch.cuda.Stream()
+    replayers = [replay.Replayer(lambda inputs: [inputs[0] @ inputs[0]], [], []) for _ in range(4)]
+    torch.cuda.synchronize()
+    held = []
+    with torch.cuda.stream(stream):
+        for replayer in replayers:
+            assert torch.equal(replayer([weight])[0], replayer([weight])[0]) and replayer.recordings
+            held.append(torch.cuda.memory_allocated())
+    assert held[-1] - held[0] < 2**20

@@ -1,5 +1,6 @@
 """Calls replayed from CUDA graphs, for plans whose kernels take less time than Python takes to launch them."""
 
+import functools
 import threading
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,29 @@ class _Recording:
         return [output.clone() if isinstance(output, torch.Tensor) else output for output in self.outputs]
 
 
+class _Siding:
+    """Where all that is called on one stream runs until it is recorded, and where it is recorded. cuBLAS keeps 32 MB
+    for each stream that it meets, and this way it meets one. Whatever uses that memory takes the lock."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.main, self.stream, self.lock = stream, torch.cuda.Stream(stream.device), threading.RLock()
+
+    def call(self, run: Run, inputs: list[torch.Tensor]) -> Sequence[Any]:
+        self.stream.wait_stream(self.main)
+        try:
+            with torch.cuda.stream(self.stream):
+                outputs = run(inputs)
+        finally:
+            self.main.wait_stream(self.stream)
+        for output in outputs:
+            if isinstance(output, torch.Tensor) and output.is_cuda and output.layout == torch.strided:
+                output.record_stream(self.main)
+        return outputs
+
+
+_siding_of = functools.cache(_Siding)
+
+
 class Replayer:
     """A call is recorded the second time that its stream, shapes and addresses are seen. Any other runs as usual."""
 
@@ -48,12 +72,13 @@ class Replayer:
         if torch.cuda.is_current_stream_capturing():
             return self.run(inputs)
         stream = torch.cuda.current_stream()
-        with self.lock:
+        siding = _siding_of(stream)
+        with self.lock, siding.lock:
             key = stream, self._addresses([*inputs, *self.state]), *[tensor.shape for tensor in inputs]
             self.streak = key, self.streak[1] + 1 if key == self.streak[0] else 1
             recording = self.recordings.pop(key, None)
             if not recording and key in self.noted and (len(self.recordings) < MAX_GRAPHS or self.streak[1] > PATIENCE):
-                recording = self._record(inputs, stream)
+                recording = self._record(inputs, siding)
             if recording:
                 self.recordings[key] = recording
                 if len(self.recordings) > MAX_GRAPHS:
@@ -62,7 +87,7 @@ class Replayer:
             # A compiled function must meet tensors like the copies now, or it would compile while it is recorded.
             copies = self._blanks(inputs) if self.noted else {}
             inputs = [copies[place].copy_(own) if place in copies else own for place, own in enumerate(inputs)]
-            outputs = self.run(inputs)
+            outputs = siding.call(self.run, inputs)
             if len(self.noted) > MAX_NOTED:
                 self.noted.clear()
             if _are_fresh(outputs, [*inputs, *self.state]) and all(tensor.is_cuda for tensor in inputs):
@@ -88,10 +113,10 @@ class Replayer:
         with torch.inference_mode(False):  # later calls write to them in any mode
             return {place: torch.empty_like(inputs[place]) for place in self.copied}
 
-    def _record(self, inputs: list[torch.Tensor], stream: torch.cuda.Stream) -> _Recording:
+    def _record(self, inputs: list[torch.Tensor], siding: _Siding) -> _Recording:
         copies = self._blanks(inputs)
-        graph, pool = torch.cuda.CUDAGraph(), self.pools.setdefault(stream, torch.cuda.graph_pool_handle())
-        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+        graph, pool = torch.cuda.CUDAGraph(), self.pools.setdefault(siding.main, torch.cuda.graph_pool_handle())
+        with torch.cuda.graph(graph, pool, siding.stream, capture_error_mode="thread_local"):
             outputs = self.run([copies.get(place, tensor) for place, tensor in enumerate(inputs)])
         return _Recording(graph, copies, outputs)
 
