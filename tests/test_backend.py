@@ -16,8 +16,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import burnish
+from burnish import backend
 from burnish.backend import outcomes
 from burnish.graph import gradients
+from burnish.graph.capture import capture
+from burnish.judge import draws
+from burnish.judge.case import Case
 from burnish.runtime import module
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::burnish.FallbackWarning")]
@@ -58,6 +62,18 @@ def test_across_a_graph_break_under_autocast_with_live_weights():
             torch.testing.assert_close(fast(x), model(x), rtol=0.03, atol=1e-3, check_stride=True)
             model.linear.weight.data.neg_()
     assert generated() == ["inference"]
+
+
+def test_parameters_among_the_inputs_are_drawn_as_weights(monkeypatch):
+    given = []
+    monkeypatch.setattr(backend, "search", lambda name, instance, *_: given.append(instance) or 1 / 0)
+    model = nn.Sequential(nn.Linear(24, 40), nn.ReLU()).to(DEVICE)
+    with pytest.raises(ZeroDivisionError):
+        compiled(model)(torch.randn(9, 24, device=DEVICE))
+    (instance,), large = given, next(trial for trial in draws.TRIALS if trial.name == "large")
+    case = Case(capture(instance).graph, None, {}, [], instance.inputs, instance.settings.domains)
+    growth = {new.shape: round(float(new.std() / old.std()) / 12) for new, old in zip(case._inputs(large), case.inputs)}
+    assert growth == {(40, 24): 0, (40,): 0, (9, 24): 1}
 
 
 class Net(nn.Module):

@@ -187,7 +187,7 @@ class Case:
         return draw
 
     def _weights(self, trial: Trial) -> dict[str, torch.Tensor]:
-        chosen = draws.SIGNED if trial.shape and not trial.exact else trial
+        chosen = draws.for_weights(trial)
         drawn = (key for key in self.tensors if self.draws_weights or key in self.state)
         return self.tensors | {key: draws.draw(self.tensors[key], self.domains[key], chosen) for key in drawn}
 

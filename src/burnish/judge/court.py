@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from burnish.graph.execute import bind, observed, values_of
 from burnish.graph.floor import activation_bytes
 from burnish.graph.graph import Graph
 from burnish.graph.regions import Region
-from burnish.judge import across, baselines, draws, runners, timing
+from burnish.judge import across, baselines, domains, draws, runners, timing
 from burnish.judge.case import Case, Runner
 from burnish.judge.helpers import settings_read
 from burnish.judge.turns import Turns
@@ -47,6 +48,25 @@ class Scope:
 
     graph: Graph
     region: Region
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """What the whole problem calls each of the region's inputs and weights."""
+        inner, outer = self.region.graph, self.region.outer
+        return {name: self.graph.weights.get(outer[name], outer[name]) for name in (*inner.inputs, *inner.weights)}
+
+    @functools.cached_property
+    def _pickled(self) -> tuple[bytes, bytes]:
+        return pickle.dumps(self.graph), pickle.dumps(self.region)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is sent with every candidate, and a model's graph takes longer to pickle than a kernel to time."""
+        return _received, self._pickled
+
+
+@functools.lru_cache(2)
+def _received(graph: bytes, region: bytes) -> Scope:
+    return Scope(pickle.loads(graph), pickle.loads(region))
 
 
 @dataclass(frozen=True)
@@ -173,9 +193,7 @@ class Court:
             name: binding.conform(value, inner.metas[name].strides)
             for name, value in zip((*inner.inputs, *inner.weights), recorded)
         }
-        # A region sees too little of the program to tell what a value means, where the whole problem can.
-        keys = {name: scope.graph.weights.get(outer, outer) for name, outer in scope.region.outer.items()}
-        known = {name: self.whole.domains[keys[name]] for name in values if keys[name] in self.whole.domains}
+        known = domains.of_region(scope.keys, self.whole.domains)
         weights = {name: values[name] for name in inner.weights}
         case = Case(inner, runners.of_graph(inner), weights, [], [values[name] for name in inner.inputs], known)
         case.give_way = self.turns.give_way

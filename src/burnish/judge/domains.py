@@ -28,7 +28,23 @@ def infer(
         close = difflib.get_close_matches(name, examples, 3, 0.0)
         raise BurnishError(f"There is no input or weight {name} to give a domain. The nearest: {', '.join(close)}.")
     needs = _needs(graph) if graph else dict.fromkeys(examples, "positive")
-    return {name: overrides.get(name) or _domain(example, needs.get(name)) for name, example in examples.items()}
+
+    def domain(name: str, example: torch.Tensor) -> Domain:
+        """A weight keeps whatever its uses need."""
+        if (given := overrides.get(name)) and given != "weight":
+            return given
+        found = _domain(example, needs.get(name))
+        return given if given and found == "real" else found
+
+    return {name: domain(name, example) for name, example in examples.items()}
+
+
+def of_region(outer: Mapping[str, str], whole: Mapping[str, Domain]) -> dict[str, Domain]:
+    """A region sees too little of the program to tell what a value means. `outer` has each one's name in the whole.
+
+    It is short enough to take every trial on what the whole has as weights among its inputs.
+    """
+    return {name: whole[key] for name, key in outer.items() if whole.get(key, "weight") != "weight"}
 
 
 def index_limits(graph: Graph) -> dict[str, int]:

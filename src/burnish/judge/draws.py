@@ -43,11 +43,17 @@ TRIALS = (
 )
 
 
+def for_weights(trial: Trial) -> Trial:
+    """They stay plain noise. Scaled or shifted in every layer, they would leave a deep model nothing but rounding."""
+    return SIGNED if trial.shape and not trial.exact else trial
+
+
 def draw(example: torch.Tensor, domain: Domain, trial: Trial, limit: int | None = None) -> torch.Tensor:
     """New values in the example's layout and at its scale, from PyTorch's global generator.
 
     With a `limit`, the example holds indices, and any below it is valid.
     """
+    trial = for_weights(trial) if domain == "weight" else trial
     if trial.shape is None or domain == "fixed" or (domain == "discrete" and example.dim() == 0):
         return example
     if domain == "discrete":  # whole rows change places, which keeps every index in range and every mask row valid

@@ -256,12 +256,9 @@ def _values(court: Court, scope: Scope, inputs: list[torch.Tensor]) -> tuple[dic
 
 
 def _domains(court: Court, scope: Scope) -> dict[str, Domain]:
-    """A region sees too little of the program to tell what a value means."""
-    graph, whole = scope.region.graph, court.whole.domains
-    keys = {name: scope.graph.weights.get(outer, outer) for name, outer in scope.region.outer.items()}
     with court.alone():
         values, _ = _values(court, scope, court.whole.inputs)
-        return domains.infer(graph.at(), values, {name: whole[keys[name]] for name in values if keys[name] in whole})
+        return domains.infer(scope.region.graph.at(), values, domains.of_region(scope.keys, court.whole.domains))
 
 
 def _record(court: Court, scope: Scope, folder: Path) -> list[tuple[str, Path, dict[str, int]]]:
