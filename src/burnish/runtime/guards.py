@@ -62,7 +62,8 @@ class Accelerator:
         self.forget()
 
     def forget(self) -> None:
-        self.watched: list[Any] = []
+        self.watched: list[Iterable[Any]] = []
+        self.empty: list[Any] = []  # containers, of which each module has a dozen for its hooks
         self.seen: list[Any] | None = None
         self.tensors: list[torch.Tensor] = []
         self.versioned: list[torch.Tensor] = []
@@ -81,7 +82,7 @@ class Accelerator:
     def refresh(self, model: nn.Module) -> None:
         """Notice a changed attribute, hook or weight. Cheap when nothing has changed."""
         members = self._members()
-        unchanged = self.seen is not None and len(members) == len(self.seen)
+        unchanged = self.seen is not None and len(members) == len(self.seen) and not any(self.empty)
         if unchanged and all(map(operator.is_, members, self.seen or ())) and self._stamps() == self.stamps:
             return
         self.forget()
@@ -93,7 +94,7 @@ class Accelerator:
                 for name, value in vars(module).items()
                 if isinstance(value, (dict, list)) and name not in binding.INERT
             ]
-            self.watched += [vars(module).values(), *map(_contents, held)]
+            self._watch(vars(module), *held)
         helpers = binding.helpers_in(model) if interface["settings"] else {}
         for path, settings in interface["settings"].items():
             now = {name: getattr(helpers.get(path), name, None) for name in settings}
@@ -101,7 +102,7 @@ class Accelerator:
             found = {f"{path}.{name}": repr(value) for name, value in now.items()}
             self.mismatch = self.mismatch or binding.difference(expected, found)
             held = [value for value in now.values() if isinstance(value, (dict, list))]
-            self.watched += [getattr(helpers.get(path), "__dict__", {}).values(), *map(_contents, held)]
+            self._watch(getattr(helpers.get(path), "__dict__", {}), *held)
         self.seen = self._members()
         if self.mismatch is None:
             tensors = binding.named_tensors(model)
@@ -110,6 +111,10 @@ class Accelerator:
             self.tensors = [tensors[path] for path in self.weights]
             self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
             self.stamps = self._stamps()
+
+    def _watch(self, *containers: dict[Any, Any] | list[Any]) -> None:
+        self.empty += [own for own in containers if not own]
+        self.watched += [own.values() if isinstance(own, dict) else own for own in containers if own]
 
     def _members(self) -> list[Any]:
         return list(itertools.chain.from_iterable(self.watched))
@@ -255,11 +260,6 @@ class Accelerator:
             raise FallbackError(f"The kernels cannot take this call: {reason}.")
         if self.fallbacks == 1:
             warnings.warn(f"Running the original model: {reason}.", FallbackWarning, stacklevel=5)
-
-
-def _contents(held: dict[Any, Any] | list[Any]) -> Iterable[Any]:
-    """A live view of them."""
-    return held.values() if isinstance(held, dict) else held
 
 
 @contextlib.contextmanager

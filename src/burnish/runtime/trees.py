@@ -96,8 +96,6 @@ def sketch(value: Any, facts: list[Any], tensors: list[torch.Tensor], depth: int
     if kind is torch.Tensor:
         facts.append((value.shape, value.dtype, value.device, value.layout, value.requires_grad))
         tensors.append(value)
-    elif kind in _EXACT:
-        facts.append((kind, value))
     elif kind is float:
         facts.append(repr(value))
     elif depth > MAX_DEPTH:
@@ -105,7 +103,10 @@ def sketch(value: Any, facts: list[Any], tensors: list[torch.Tensor], depth: int
     elif kind in (list, tuple, dict):
         facts.append((kind, *value) if kind is dict else (kind, len(value)))
         for item in value.values() if kind is dict else value:
-            sketch(item, facts, tensors, depth + 1)
+            if type(item) in _EXACT:  # most are, and the call would take longer than this
+                facts += type(item), item
+            else:
+                sketch(item, facts, tensors, depth + 1)
     else:
         facts.append(kind)
         before = len(tensors)
