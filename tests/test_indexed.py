@@ -157,6 +157,9 @@ def test_a_scatter_onto_fixed_places_needs_no_atomics(name):
     subject.rewrite(rewrites.sort_scatter)
     candidate = subject.assert_right(trials=SPECIAL)
     assert len(launches(candidate)) == 2 and "atomic" not in candidate.modules["region_0"]
+    assert "each lane summing its own segment" in candidate.modules["region_0"]
+    if name == "index_put":
+        subject.assert_right(subject.tuned(lambda key, menu: next(own for own in menu.seeds if own.segments)))
 
 
 @pytest.mark.parametrize("corners", [False, True])

@@ -17,6 +17,8 @@ ON_GPUS = [
     Note("fp32", "compute", "fp32 products run several times faster on tensor cores if each row is scaled by a power "
          "of two and split into two fp16 halves, with three dots for one. Add the large product to an fp32 sum every "
          "64 terms, since tensor cores truncate. Plain tl.dot uses TF32, which fails the accuracy rule."),
+    Note("fp32", "", "A short product whose result then cancels, as in squared distances, needs every bit. Use plain "
+         "multiply-adds there, with one side held in registers."),
     Note("product quantised", "memory launches", "With few tokens, make the weight the left operand of the dot and "
          "split K so that every multiprocessor streams weights. For one token use no tl.dot at all."),
     Note("quantised", "", "Repack codes in prepare() so that one field of a word is a whole block of K: unpacking is "

@@ -9,7 +9,6 @@ from burnish.graph.rewrites.editor import Editor
 
 LONGEST = 256
 """Longer segments are summed in pieces, so that a busy place does not hold up the rest."""
-_ELEMENTWISE = ("mul", "add", "sub", "div", "neg", "relu", "_to_copy", "clone")
 _GATHERS = {"index_select": 2, "embedding": 1}
 
 
@@ -86,7 +85,7 @@ def _in_order(editor: Editor, value: Ref, order: Ref) -> Ref:
             else ref
         )
 
-    if node.op in _ELEMENTWISE:
+    if node.is_pointwise and node.is_pure and not node.unpacks:
         return editor.again(node, *map_refs(node.args, part), **node.kwargs)
     if node.op == "index" and len(node.args[1]) == 1 and editor.shape(node.args[1][0]) == shape[:1]:
         if editor.meta(node.args[1][0]).dtype != torch.bool:
