@@ -1,5 +1,9 @@
 """Capture, regions, and graphs printed as PyTorch calls."""
 
+import pickle
+import pickletools
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +13,8 @@ from torch import nn, randn
 from burnish.graph import source
 from burnish.graph.capture import NotCapturable, capture
 from burnish.graph.floor import work_of
+from burnish.graph.graph import Names
+from burnish.judge import domains
 from burnish.problem.problem import Instance, Settings
 from burnish.runtime import binding, trees
 
@@ -111,3 +117,19 @@ def test_a_call_with_no_fp64_form_gets_its_arguments_in_their_own_layout():
     subject = Subject(lambda x: on_padded_rows(F.pad(x.sin(), (0, 6))[:, :10].expand(2, 3, 10)), randn(3, 10))
     verdict = subject.verdict(source.as_pytorch(subject.graph))
     assert verdict.accepted and "except tests.on_padded_rows" in verdict.basis
+
+
+def test_a_pickled_graph_names_no_module_of_the_users():
+    graph = Subject(lambda x: x.T.clone(memory_format=torch.contiguous_format), torch.randn(3, 4)).graph
+    pickled = pickle.dumps(graph)
+    named = {argument for code, argument, _ in pickletools.genops(pickled) if isinstance(argument, str)}
+    assert "torch.contiguous_format" in named and pickle.loads(pickled) == graph
+    assert all(name == "torch" or name.startswith("burnish.") for name in named & sys.modules.keys())
+
+
+def test_an_input_with_a_reserved_name_answers_to_it():
+    subject = Subject(lambda x, weights: x * weights, torch.randn(3), torch.randn(3))
+    x, weights = subject.graph.inputs
+    assert Names.spellings(subject.graph.inputs) == {"x": x, "weights": weights, weights: weights}
+    found = domains.infer(subject.graph, dict(zip((x, weights), subject.inputs)), {"weights": "positive"})
+    assert found == {x: "real", weights: "positive"}

@@ -4,7 +4,7 @@ import functools
 import importlib
 import keyword
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,6 +55,16 @@ def resolve(target: str) -> Any:
 
 
 @dataclass(frozen=True)
+class _ByName:
+    """PyTorch pickles a memory format as part of whichever module imported torch first, which may be the user's."""
+
+    value: torch.memory_format
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resolve, (str(self.value),)
+
+
+@dataclass(frozen=True)
 class Node:
     outputs: tuple[str, ...]
     target: str
@@ -63,6 +73,10 @@ class Node:
     unpacks: bool = False  # whether it returns a sequence, one item for each output
     module: str = field(default="", repr=False)  # the path of the submodule that ran it
     line: str = field(default="", repr=False)  # where the user wrote it, as file:line
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        args, kwargs = _mapped(torch.memory_format, (self.args, dict(self.kwargs)), _ByName)
+        return Node, (self.outputs, self.target, args, kwargs, self.unpacks, self.module, self.line)
 
     @property
     def op(self) -> str:
@@ -220,6 +234,12 @@ class Names:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.taken = {*taken, *self.RESERVED}
         self.counts: dict[str, int] = {}
+
+    @classmethod
+    def spellings(cls, inputs: Collection[str]) -> dict[str, str]:
+        """The inputs by their own names, and by those of the user's that were reserved."""
+        written = {stem: name for name in inputs if (stem := name.removesuffix("_1")) in cls.RESERVED}
+        return written | {name: name for name in inputs}
 
     def fresh(self, hint: str) -> str:
         stem = re.sub(r"[\W_]+", "_", hint, flags=re.ASCII).strip("_")

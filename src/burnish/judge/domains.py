@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from burnish.errors import BurnishError
-from burnish.graph.graph import Graph, Node, Ref
+from burnish.graph.graph import Graph, Names, Node, Ref
 from burnish.problem.problem import Domain
 
 # The arguments, by position, that an operator needs to be above zero.
@@ -24,6 +24,8 @@ def infer(
     graph: Graph | None, examples: Mapping[str, torch.Tensor], overrides: Mapping[str, Domain]
 ) -> dict[str, Domain]:
     """A domain for each example, which is named as the graph names an input or keys a weight."""
+    spellings = Names.spellings(graph.inputs if graph else ())
+    overrides = {name if name in examples else spellings.get(name, name): own for name, own in overrides.items()}
     for name in overrides.keys() - examples.keys():
         close = difflib.get_close_matches(name, examples, 3, 0.0)
         raise BurnishError(f"There is no input or weight {name} to give a domain. The nearest: {', '.join(close)}.")

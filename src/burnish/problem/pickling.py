@@ -27,6 +27,8 @@ class Pickler(cloudpickle.Pickler):
         kind = type(value)
         if value is torch.ops:
             return getattr, (torch, "ops")
+        if kind is torch.memory_format:
+            return getattr, (torch, str(value).removeprefix("torch."))
         if kind is type(torch.ops.aten):
             return getattr, (torch.ops, value.name)
         if kind.__module__.startswith("triton.") and kind.__name__ in ("JITFunction", "InterpretedFunction"):

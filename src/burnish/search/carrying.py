@@ -14,7 +14,7 @@ import torch
 from burnish.device import cuda_cpp
 from burnish.errors import BurnishError
 from burnish.graph import classes, source
-from burnish.graph.graph import Graph, Ref, names_in
+from burnish.graph.graph import Graph, Names, Ref, names_in
 from burnish.graph.regions import Layout, Region
 from burnish.judge.foreign.adapters import identifier
 from burnish.judge.foreign.protocol import Fitting
@@ -108,7 +108,7 @@ def carried(draft: Draft, signature: Signature, fitting: Fitting, credit: str) -
     helpers = [inspect.getsource(binding.conform).rstrip(), *[_REACH] * any("reach(" in part for part in code)]
     imports = f"import torch\nfrom torch.utils._pytree import tree_leaves\n\nfrom . import {module}"
     text = "\n\n\n".join([f'"""Calls the kernel in {module}.py."""\n\n{imports}', *helpers, *code]) + "\n"
-    given = [*graph.inputs, *signature.call[1], *map(identifier, names)]
+    given = [*Names.spellings(graph.inputs), *signature.call[1], *map(identifier, names)]
     own = as_python(draft, given, ".") if draft.is_cuda else draft.files[draft.main]
     modules = {"cuda_cpp": inspect.getsource(cuda_cpp)} if draft.is_cuda else {}
     plain = re.sub("coding(?=[:=])", "coding ", ascii(credit)[1:-1])  # or Python would take it to name an encoding
@@ -130,7 +130,7 @@ def _as_function(draft: Draft, signature: Signature, module: str, paths: Mapping
     graph = signature.graph
     keys = {name: key for name, key in {**graph.weights, **graph.state}.items() if name in paths}
     more = {identifier(key): name if name in graph.state else f'packed["{name}"]' for name, key in keys.items()}
-    more |= {name: name for name in graph.inputs if draft.is_cuda}
+    more |= Names.spellings(graph.inputs) if draft.is_cuda else {}
     function = f"{module}.{'launch' if draft.is_cuda else draft.entry}"
     return ["return weights"], [f"results = tree_leaves({function}({_listed(signature.call, more)}))"]
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from burnish.device import cuda_cpp
+from burnish.graph.graph import Names
 from burnish.judge.foreign.guards import Bands, Breach
 from burnish.judge.foreign.protocol import Brief, Fitting
 from burnish.judge.runners import undo_reassignment
@@ -135,11 +136,12 @@ class _CudaFile(Adapter):
         self._hold(key for key in brief.tensors if identifier(key) in words)
         self.scope: dict[str, Any] = {identifier(key): place for key, place in self.places.items()}
         self.scope |= {name: getattr(np, name) for name in ("int32", "int64", "uint32", "uint64", "float32", "float64")}
+        self.inputs = {own: brief.input_names.index(name) for own, name in Names.spellings(brief.input_names).items()}
         self.scope |= {"torch": torch, "cdiv": lambda size, step: -(-size // step)}
 
     def forward(self, inputs: list[torch.Tensor]) -> Any:
         args, kwargs = self.template.arguments(inputs)
-        scope = self.scope | {"args": args} | kwargs | dict(zip(self.brief.input_names, inputs))
+        scope = self.scope | {"args": args} | kwargs | {name: inputs[place] for name, place in self.inputs.items()}
 
         def value(expression: int | str) -> Any:
             return eval(_compiled(expression), scope) if isinstance(expression, str) else expression
