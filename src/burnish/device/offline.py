@@ -6,6 +6,7 @@ process that owns the GPU finds them. `compile_for` changes Triton for good, so 
 
 import contextlib
 import itertools
+import os
 import re
 import subprocess
 import tempfile
@@ -50,9 +51,11 @@ class _AbsentCard:
 
 def preload() -> None:
     """Triton hashes its own library on first use, which takes as long as a compile."""
+    import triton
     from triton.runtime.cache import triton_key
 
     triton_key()
+    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)  # or Inductor would move it from the builders'
 
 
 def preload_driver() -> None:
