@@ -199,6 +199,7 @@ def test_the_oracle_on_a_gpu_agrees_with_itself_a_call_at_a_time():
     with torch.no_grad():
         expected = subject.case._draw(draws.SIGNED, 1)
         subject.case.cramped = True
+        subject.case._kept.clear()
         found = subject.case._draw(draws.SIGNED, 1)
         assert subject.case.check(subject.case.reference, draws.TRIALS).accepted
     assert not found.exact[0]["output 0"].is_cuda

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,7 +27,7 @@ class Comparison:
     reference_error: float
     support: float  # roughly how many elements carry the error
     void: bool  # whether zeros would have passed
-    detail: str
+    detail: str  # empty if it passes
     at: tuple[int, ...] = ()  # the element that `detail` names
 
 
@@ -62,32 +62,33 @@ def compare(
     if not parts:
         return Comparison(0.0, 0.0, 0.0, math.inf, True, "")
 
-    error, reference_error, size = torch.cat(parts, dim=2)  # each [2-norm or largest element, row]
+    error, reference_error, size = measures = torch.cat(parts, dim=2)  # each [2-norm or largest element, row]
     underflow = torch.finfo(got.dtype).tiny
-    total, reference_total, norm = (float(torch.linalg.vector_norm(t[0])) for t in (error, reference_error, size))
-    allowed = OVERALL * reference_total + slack * norm + underflow * math.sqrt(got.numel())
     # A row may be as bad, for its size, as the reference's worst; or as bad outright as its typical one.
     worst_share = (reference_error / size).nan_to_num(0.0, 0.0).amax(1, keepdim=True).clamp(max=0.05)
     typical = reference_error.median(1, keepdim=True).values
     allowed_rows = PER_ROW * torch.maximum(torch.maximum(reference_error, worst_share * size), typical)
     row_excess = (error / (allowed_rows + 2 * slack * size + underflow * math.sqrt(width))).amax(0)
+    figures = [*torch.linalg.vector_norm(measures[:, 0], dim=1), error[1].max(), row_excess.max()]
+    total, reference_total, norm, largest, worst_row = torch.stack(figures).tolist()
+    allowed = OVERALL * reference_total + slack * norm + underflow * math.sqrt(got.numel())
+    scale, support, excess = norm or 1.0, (total / largest) ** 2 if total else math.inf, max(total / allowed, worst_row)
+    found = Comparison(excess, total / scale, reference_total / scale, support, norm <= allowed, "")
+    if excess <= 1:  # finding the worst element takes as long as all of the above
+        return found
     row = int(row_excess.argmax())
     ours, truth = (flat[side][row * width :][:width].to(got.device, torch.float64) for side in (0, 2))
     at = row * width + int((ours - truth).abs().nan_to_num().argmax())
     sample = f"at {_place(at, shape)} it has {float(flat[0][at]):.7g} for {float(flat[2][at]):.7g}"
-    scale = norm or 1.0
-    if total / allowed >= float(row_excess[row]):
+    if total / allowed >= worst_row:
         detail = f"the error is {total / scale:.2e} and the reference's is {reference_total / scale:.2e}; {sample}"
     else:
-        detail = f"one row's error is {float(row_excess[row]):.3g} times what is allowed; {sample}"
-    support = (total / float(error[1].max())) ** 2 if total else math.inf
-    excess = max(total / allowed, float(row_excess[row]))
-    if excess > 1 and (wrong := int((row_excess > 1).sum())) and len(row_excess) > 1:
+        detail = f"one row's error is {worst_row:.3g} times what is allowed; {sample}"
+    if (wrong := int((row_excess > 1).sum())) and len(row_excess) > 1:
         first, last = (int(end) * width for end in (row_excess > 1).nonzero()[[0, -1], 0])
         span = f"between {_place(first, shape)} and {_place(min(last + width, len(flat[0])) - 1, shape)}"
         detail += f"; {wrong} of {len(row_excess)} rows are off" + f", {span}" * (wrong < len(row_excess))
-    place = _place(at, shape)
-    return Comparison(excess, total / scale, reference_total / scale, support, norm <= allowed, detail, tuple(place))
+    return replace(found, detail=detail, at=tuple(_place(at, shape)))
 
 
 def unmasked(got: torch.Tensor, plain: Sequence[torch.Tensor], masked: Sequence[torch.Tensor]) -> list[torch.Tensor]:

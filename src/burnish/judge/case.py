@@ -59,14 +59,18 @@ class Draw:
 
     @functools.cached_property
     def broke_down(self) -> bool:
-        """Whether the reference has NaN where the oracle has a number."""
+        """Whether the reference has NaN where the oracle has a number, or an infinity where that number would fit."""
         floats = (
             (own, self.exact[0][label])
             for label, own in self.reference.items()
             if self.exact and isinstance(own, torch.Tensor) and own.dtype.is_floating_point and own.itemsize > 1
         )
-        dense = ((own, truth) for own, truth in floats if own.layout == torch.strided and own.sum().isnan())
-        return any((own.isnan() & truth.to(own.device).isfinite()).any() for own, truth in dense)
+        for own, truth in floats:
+            if own.layout == torch.strided and not own.sum(dtype=torch.float64).isfinite():
+                size = truth.to(own.device).abs()
+                if ((own.isnan() & size.isfinite()) | (own.isinf() & (size < torch.finfo(own.dtype).max))).any():
+                    return True
+        return False
 
 
 class Case:
@@ -162,7 +166,7 @@ class Case:
         return [past[0] for past in history.values()], draw.basis
 
     def _sound_draw(self, trial: Trial, count: int) -> Draw:
-        """Values on which the reference overflows into NaN are beyond the model's range, and so are drawn milder."""
+        """Values on which the reference overflows on its way are beyond the model's range, and so are drawn milder."""
         while True:
             trial = self._milder.get(trial.name, trial)
             draw = self._draw(trial, count)
