@@ -183,17 +183,3 @@ def test_random_streams(seed):
     inputs = (randn(2, *size).to(dtype) for size in ((rows, depth), (keys + 10, depth), (keys + 10, width)))
     subject = Subject(lambda q, k, v: after(weigh(score(q @ k.mT)) @ v), *inputs)
     subject.assert_right(subject.tuned(lambda _, menu: choose([*menu.seeds, *menu.neighbours]), Form(streams=True)))
-
-
-def test_short_fp32_sums_have_a_form_in_plain_multiply_adds():
-    def nearness(x, centres, weights):
-        return torch.exp((2 * x @ centres.T - x.square().sum(1, True) - centres.square().sum(1)) / 40) @ weights
-
-    def forms(width):
-        subject = Subject(nearness, randn(70, width), randn(300, width), randn(300, 19))
-        (compiler,) = subject.compilers.values()
-        return subject, [choice for choice in compiler.starts() if choice.form.rounds]
-
-    subject, (choice,) = forms(23)
-    candidate = subject.assert_right(subject.candidate(choice))
-    assert candidate.modules["region_0"].count('"ieee"') == 2 and not forms(48)[1]

@@ -6,8 +6,6 @@ import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import torch
-
 from burnish.compiler import components, gates, grouping, inlining, layers, storage
 from burnish.compiler.emit.module import HostStep, for_amd, print_module
 from burnish.compiler.emit.printer import reserved_names
@@ -119,9 +117,6 @@ class RegionCompiler:
         if not convolves and any("stream" in key for key in self.compile(Choice(Form(streams=True))).menus):
             attends = any(node.op == "scaled_dot_product_attention" for node in self.graph.nodes)
             forms = [Form(streams=True), *forms * (not attends)]  # the library's never stores its scores either
-            in_fp32 = any(node.op in CONTRACTIONS and self._dtype(node) == torch.float32 for node in self.graph.nodes)
-            if in_fp32 and not attends and self._differs(rounding := Form(streams=True, rounds=True), forms[0]):
-                forms.append(rounding)
         yield from map(Choice, forms)
         others = [node for node in self.graph.nodes if not node.is_view and node.op not in CONTRACTIONS]
         if others and any(node.op in CONTRACTIONS for node in self.graph.nodes):
@@ -132,12 +127,6 @@ class RegionCompiler:
             return bool(self._lower(form))
         except Unsupported:
             return False
-
-    def _dtype(self, node: Node) -> torch.dtype:
-        return self.graph.metas[node.outputs[0]].dtype
-
-    def _differs(self, *forms: Form) -> bool:
-        return len({self.compile(Choice(form)).candidate.digest for form in forms}) > 1
 
     def _walks(self, form: Form) -> bool:
         return any(getattr(schedule, "rolls", False) for _, schedule in self.compile(Choice(form)).choice.schedules)
@@ -195,7 +184,7 @@ class RegionCompiler:
         chosen = {key: menu.chosen for key, menu in scheduler.menus.items()}
         text = print_module(self.graph, preparing, running, choice.form.overlaps)
         candidate = Candidate(
-            name=choice.form.name,
+            name="library call and generated kernels" if choice.form.library else "generated kernels",
             source=for_amd(text) if self.card.gfx else text,
             knobs={key: dataclasses.asdict(schedule) for key, schedule in chosen.items()},
         )

@@ -14,12 +14,6 @@ class Form:
     recomputes: bool = False  # whether cheap work, such as a shallow product or a norm, is repeated and not stored
     slides: bool = True  # whether windows get their own skeleton, or share kernels with reductions instead
     streams: bool = False  # whether chains of contractions share a kernel
-    rounds: bool = False  # whether a stream's short fp32 sums are plain multiply-adds, since tensor cores truncate
     overlaps: bool = False  # whether each kernel starts before the one before it has ended
     spreads: bool = False  # whether recurrent layers are spread over the card, as a wavefront
     walks: bool = False  # whether a convolution walks down its rows, and takes a pool with it
-
-    @property
-    def name(self) -> str:
-        """The tuner checks the best candidate of each name, whatever becomes of the others."""
-        return "library call and " * self.library + "generated kernels" + " in plain fp32" * self.rounds

@@ -97,7 +97,7 @@ class Scheduler:
         for place, stage in enumerate(ordered):
             packings = []
             if stage in self.streams:
-                packings = self.streams[stage][0].split_factors(self.names, kept, self.form.rounds)
+                packings = self.streams[stage][0].split_factors(self.names, kept)
             elif stage not in streamed and (product := as_product(stage)):
                 packings = self._plan(product, ordered[place + 1 :], kept, frozen)
             for packing in packings:

@@ -1,7 +1,7 @@
 """Evaluating nested reductions on tiles of rows, with those that are products of two factors as dots."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -41,7 +41,6 @@ class DotEmitter(Emitter):
         in fp16 if `operands` has its right factor, and else three in TF32."""
         super().__init__(kernel, 2)
         self.row, self.copies, self.operands = row, copies, operands
-        self.plain: Container[Axis] = ()  # fp32 sums along these are multiply-adds
         self.one_row = False  # whether dots do without the tensor cores
         self.failures: Tile | None = None  # for each row, whether fp16 has failed it
         self.anchor = literal(0)
@@ -102,8 +101,7 @@ class DotEmitter(Emitter):
             tile = self._split_dot(factors[0], operand, k, other)
         elif (dtype := dot_dtype(factors)) is None:
             tiles = self._left(self._zero_beyond(factors[0], k), k, FLOAT), self._right(factors[1], k, other, FLOAT)
-            precision = "ieee" if k in self.plain else "tf32x3"
-            tile = self.define(f'tl.dot({{}}, {{}}, input_precision="{precision}")', *tiles, name="product")
+            tile = self.define('tl.dot({}, {}, input_precision="tf32x3")', *tiles, name="product")
         else:
             left, right = factors if dtype == FLOAT else (precision_of(factor)[1] for factor in factors)
             form = "tl.dot({}, {}" + ", {}" * bool(before) + ', input_precision="tf32"' * (dtype == FLOAT) + ")"

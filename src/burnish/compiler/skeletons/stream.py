@@ -30,7 +30,6 @@ from burnish.graph.graph import Names
 from burnish.problem.candidate import REPAIR
 from burnish.problem.tensors import Meta
 
-MAX_PLAIN_DEPTH = 32
 CACHED = 2**25
 """Bytes that stay in the L2 cache in whatever order the tiles run."""
 
@@ -55,7 +54,6 @@ class Passes:
     def __init__(self, group: StreamGroup, needed: Container[Tensor], whole: int, pieces: bool) -> None:
         self.group = group
         self.operands: Operands = {}
-        self.plain: set[Axis] = set()
         stored = [member for tensor, member in group.members.items() if tensor in needed]
         self._survey(stored, [group.column])
         self.streamed: list[Axis] = []
@@ -89,15 +87,12 @@ class Passes:
         self.axes: list[Axis] = list(dict.fromkeys([*known, *(reduce.over[0] for reduce in reductions)]))
         self.dots = [(r.over[0], other) for r in reductions for other in r.axes.intersection(self.axes)]
 
-    def split_factors(self, names: Names, kept: set[Tensor], rounds: bool) -> list[Stage]:
-        """Stages that store the right factor of each fp32 dot as fp16 halves. With `rounds`, short ones stay whole."""
+    def split_factors(self, names: Names, kept: set[Tensor]) -> list[Stage]:
+        """Stages that store the right factor of each plain fp32 dot as fp16 halves."""
         packer, group = Packer(names), self.group
         for reduce in find(Reduce, *(member.value for member in self.stored)):
             factors, other = factors_of(reduce, group.row), reduce.axes.intersection(self.axes)
             if factors and other and dot_dtype(factors) is None and (factors[1], reduce.over[0]) not in self.operands:
-                if rounds and reduce.extent <= MAX_PLAIN_DEPTH:
-                    self.plain.add(reduce.over[0])
-                    continue
                 rows = (*(axis for axis in group.fixed if axis in factors[1].axes), *other)
                 self.operands[factors[1], reduce.over[0]] = operand = packer.split(factors[1], rows, reduce.over[0])
                 kept.update(operand.tensors)
@@ -176,7 +171,6 @@ class _Stream:
         self.kernel.options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
         copies = schedule.tma and card.has_tma and schedule.rows >= 64
         self.emitter = DotEmitter(self.kernel, self.group.row, frozenset(passes.axes), copies, operands)
-        self.emitter.plain = passes.plain
 
     def emit(self, tile: Tile, parts: Mapping[Reduce, Load]) -> None:
         """With `parts`, those are stored and not the results."""
