@@ -136,3 +136,21 @@ def test_a_view_that_the_compiler_cannot_take_comes_before_its_readers():
     subject = Subject(program, randn(8, 8), randn(8, 8))
     assert len(subject.layout.regions) == 2
     subject.assert_right()
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for number in range(5):
+            self.register_buffer(f"count_{number}", torch.tensor(number))
+
+    def forward(self, x):
+        for count in self.buffers():
+            x = x.sin() * count
+            count += 1
+        return x
+
+
+def test_the_counters_of_many_layers_share_their_launches():
+    candidate = Subject(Counting(), randn(40, 30)).assert_right()
+    assert len(launches(candidate)) == 2 and "aten.copy_" not in candidate.source

@@ -16,10 +16,13 @@ from burnish.compiler.ir.index import Axis, Index, as_piece, assemble, flatten, 
 from burnish.compiler.ir.stages import Stage, indices_of
 from burnish.compiler.product import Product, as_product
 from burnish.compiler.tiling import Edge, Strip, Tiling, power_of_two
+from burnish.problem.sizes import typical
 from burnish.problem.tensors import Meta
 
 Mapped = dict[Axis, Index]
 MAX_MEMBERS = 24
+MAX_UNRELATED = 256
+"""Stages of so few elements, such as each layer's counter, cost only their launch, and so share one."""
 MAX_RESIDENT_LOADS = 16
 """A stage with more, such as a window that is written out, has no registers to spare for whole rows."""
 
@@ -76,8 +79,8 @@ class Group(abc.ABC):
         fit = self.fitting(stage, mapping) if mapping is not None else None
         return fit[0].with_member(stage, fit[1]) if fit else None
 
-    def with_store(self, stage: Stage) -> Self | None:
-        """With another indexed store, if this skeleton can make it beside its own."""
+    def with_unrelated(self, stage: Stage) -> Self | None:
+        """With a stage that reads no member, if this skeleton can make it beside its own."""
         return None
 
     def with_sibling(self, stage: Stage) -> Self | None:
@@ -212,9 +215,10 @@ class RowsGroup(Group):
         return (self, mapping) if fits else None
 
     def joined(self, stage: Stage) -> Self | None:
-        return super().joined(stage) or self._regrouped_around(stage)
+        tiny = typical(self.row.extent) <= MAX_UNRELATED
+        return super().joined(stage) or self._regrouped_around(stage) or (self.with_unrelated(stage) if tiny else None)
 
-    def with_store(self, stage: Stage) -> Self | None:
+    def with_unrelated(self, stage: Stage) -> Self | None:
         """One of the same size that has nothing to do with the others, as a cache's values beside its keys."""
         touched = {load.tensor for member in self.members.values() for load in member.stage.loads} | {*self.members}
         apart = stage.target not in touched and not any(load.tensor in self.members for load in stage.loads)
@@ -327,7 +331,7 @@ def grown(group: Group, later: Sequence[Stage], pending: Iterable[Tensor] = ()) 
     this one."""
     if any(member.stage.at for member in group.members.values()):
         for stage in later:
-            if not (stage.at and (joined := group.with_store(stage))):
+            if not (stage.at and (joined := group.with_unrelated(stage))):
                 break
             group = joined
         return group

@@ -1,5 +1,6 @@
 """Printing a graph as the Python of a candidate: PyTorch calls, and calls to its regions' own modules."""
 
+import collections
 import inspect
 import json
 import math
@@ -102,6 +103,7 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     steps: list[Node | Region] = []
     for step in layout.steps:
         steps += step.nodes if isinstance(step, Region) and step.graph.digest not in chosen else [step]
+    steps = _with_copies_joined(steps, graph) if chosen else steps
     used = dict.fromkeys(step.graph.digest for step in steps if isinstance(step, Region))
     modules = {key: f"region_{number}" for number, key in enumerate(used)}
     placed = [name for name in (*graph.inputs, *graph.weights, *graph.state) if name in graph.metas]
@@ -151,6 +153,22 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     files = {module: chosen[key].source for key, module in modules.items()}
     knobs = {module: chosen[key].knobs for key, module in modules.items()}
     return Candidate(name=name, source=source, modules=files, knobs=knobs, rewrites=rewrites)
+
+
+def _with_copies_joined(steps: list[Node | Region], graph: Graph) -> list[Node | Region]:
+    """The writes that end a graph, such as one to each layer's counter, as one launch for each dtype."""
+    fresh = {name for node in graph.nodes if not (node.is_view or node.writes) for name in node.outputs}
+    steps, pairs = list(steps), collections.defaultdict[torch.dtype, list[Node]](list)
+    while steps and isinstance(last := steps[-1], Node) and last.op == "copy_" and not last.outputs:
+        target, value = last.args[:2]
+        if not (isinstance(value, Ref) and value.name in fresh and target.name in graph.metas):
+            break
+        pairs[graph.metas[target.name].dtype].insert(0, last)
+        steps.pop()
+    for own in pairs.values():
+        targets, values = ([node.args[place] for node in own] for place in (0, 1))
+        steps += [Node((), "torch.ops.aten._foreach_copy_.default", (targets, values))] if len(own) > 1 else own
+    return steps
 
 
 def with_sizes(graph: Graph, lines: Sequence[str]) -> list[str]:
