@@ -104,8 +104,9 @@ class Planner:
         (self._tune if self.workshop.timed else self._choose_untimed)(proposers)
 
     def _proposer(self, region: Region, tf32: tuple[bool, bool]) -> ScheduleProposer:
-        assert self.workshop.card is not None and self.workshop.builders is not None
-        return ScheduleProposer(RegionCompiler(region.graph, self.workshop.card, tf32), self.workshop.builders.map)
+        card, builders, advice = self.workshop.card, self.workshop.builders, self.workshop.experience.advice
+        assert card is not None and builders is not None
+        return ScheduleProposer(RegionCompiler(region.graph, card, tf32), builders.map, advice(region.graph))
 
     def plan(self, keys: list[str] | None = None) -> Candidate:
         """With only the regions in `keys` replaced, if that is given."""
@@ -235,6 +236,7 @@ class Planner:
                 self.notes.append(
                     f"No kernel for {report.label} passed. The first was {first.outcome}: {first.reason}."
                 )
+            workshop.experience.learn(tuner.scope.region.graph, proposers[key][1].race(tuner.times))
             del gaps[key]
         self._ask_inductor(tuners)
         self._settle_in_context(InContext(tuners, {key: own for key, (_, own) in proposers.items()}, self._race))

@@ -1,5 +1,6 @@
 """The compiler as a proposer: it walks a region's schedules, one kernel at a time."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +11,9 @@ from burnish.compiler.compile import Choice, Compiled, RegionCompiler
 from burnish.compiler.scheduling import Schedule
 from burnish.compiler.skeletons.rows import RowsSchedule
 from burnish.problem.candidate import Candidate
+from burnish.search.costs import Advice, Race, Situation, label
 
+FORMS = "forms"
 ROWS_SEEDS = 8
 OTHER_FORMS_SEEDS = 5
 NOTICEABLE = 2e10
@@ -37,13 +40,52 @@ def _compile(compiler: RegionCompiler, choice: Choice) -> Compiled:
     return compiled
 
 
+def _main(choice: Choice) -> str | None:
+    """The key of the one kernel that decides the time, if there is such."""
+    larger = [key for key, schedule in choice.schedules if not isinstance(schedule, RowsSchedule)]
+    keys = larger or [key for key, _ in choice.schedules]
+    return keys[0] if len(keys) == 1 and not choice.form.library else None
+
+
+def race_of(situation: Situation, timed: Iterable[tuple[Choice, float]]) -> Race:
+    """The first time of each option counts, since only the leaders are refined."""
+    times: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    for choice, seconds in timed:
+        if not choice.form.library:
+            times[FORMS].setdefault(label(choice.form), seconds)
+        if key := _main(choice):
+            times[label(choice.form)].setdefault(label(dict(choice.schedules)[key]), seconds)
+    return Race(situation, {kind: own for kind, own in times.items() if len(own) > 1})
+
+
 class ScheduleProposer:
-    def __init__(self, compiler: RegionCompiler, spread: Spread = map) -> None:
-        self.compiler, self.spread = compiler, spread
+    def __init__(self, compiler: RegionCompiler, spread: Spread = map, advice: Advice | None = None) -> None:
+        self.compiler, self.spread, self.advice = compiler, spread, advice or Advice()
         self.made: dict[str, Compiled] = {}
         self.results: dict[Choice, Compiled] = {}
         self.variations: dict[str, tuple[Compiled, str]] = {}  # for a digest: its parent, and the kernel that differs
-        self.roots = list(self._all(next(spread(_starts, [compiler]))))
+        self.roots = [self._started(root) for root in self._all(self._likely(next(spread(_starts, [compiler]))))]
+
+    def _likely(self, starts: list[Choice]) -> list[Choice]:
+        """The library's form always stays, and last: it costs little, and passes where kernels may not."""
+        own = [choice for choice in starts if not choice.form.library]
+        order = self.advice.ranked(FORMS, [choice.form for choice in own]).order
+        return [*(own[place] for place in order), *(choice for choice in starts if choice.form.library)]
+
+    def _started(self, root: Compiled) -> Compiled:
+        if (key := _main(root.choice)) is None or (start := self._seeds(root, key)[0]) == root.menus[key].chosen:
+            return root
+        return self.compiled(root.choice.changed({key: start}))
+
+    def _seeds(self, root: Compiled, key: str) -> list[Schedule]:
+        seeds = list(root.menus[key].seeds)
+        order = self.advice.ranked(label(root.choice.form), seeds).order if key == _main(root.choice) else None
+        return seeds if order is None else [seeds[place] for place in order]
+
+    def race(self, times: Mapping[str, float]) -> Race:
+        """What there is to learn from these, which are by digest."""
+        timed = [(self.made[key].choice, seconds) for key, seconds in times.items() if key in self.made]
+        return race_of(self.advice.situation, timed)
 
     def compiled(self, choice: Choice) -> Compiled:
         return next(self._all([choice]))
@@ -102,11 +144,11 @@ class ScheduleProposer:
         """Where there is a contraction, the small kernels around it wait until it is settled."""
         most = None if root is self.roots[0] else OTHER_FORMS_SEEDS
         options = {
-            key: list(menu.seeds)[:most]
+            key: self._seeds(root, key)[:most]
             for key, menu in root.menus.items()
             if not isinstance(menu.chosen, RowsSchedule)
         }
-        rows = {key: list(menu.seeds)[:ROWS_SEEDS] for key, menu in root.menus.items()}
+        rows = {key: self._seeds(root, key)[:ROWS_SEEDS] for key in root.menus}
         return options if options or root.choice.form.library else rows
 
     def _unexplored(self, compiled: Compiled, seconds: float) -> dict[str, list[Schedule]]:

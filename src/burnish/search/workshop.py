@@ -17,6 +17,7 @@ from burnish.judge.judge import Judge
 from burnish.judge.workers import Nursery
 from burnish.problem.candidate import digest
 from burnish.problem.problem import Problem
+from burnish.search.costs import Experience
 from burnish.search.result import Machine
 from burnish.store.store import Store
 
@@ -54,6 +55,11 @@ class Workshop:
     def identity(self) -> str:
         """What verdicts are valid for. Any change to Burnish's own code is a new one."""
         return digest(self.machine, source_digest())
+
+    @functools.cached_property
+    def experience(self) -> Experience:
+        assert self.card is not None
+        return Experience(self.store, self.card)
 
     def judge(self, problem: Problem) -> Judge:
         """Workers start only now, so a result from the store needs none."""

@@ -117,6 +117,12 @@ class Store:
         row = self._row("SELECT value FROM facts WHERE key = ?", key)
         return row[0] if row else None
 
+    def facts(self, prefix: str, most: int) -> list[str]:
+        """The latest of those whose keys begin so."""
+        query = "SELECT value FROM facts WHERE instr(key, ?) = 1 ORDER BY rowid DESC LIMIT ?"
+        with self.opened() as database:
+            return [value for (value,) in database.execute(query, (prefix, most))]
+
     def save_fact(self, key: str, value: str) -> None:
         with self.opened() as database:
             database.execute("REPLACE INTO facts VALUES (?, ?)", (key, value))
