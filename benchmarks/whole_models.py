@@ -5,8 +5,8 @@
     python benchmarks/whole_models.py memory workloads/models/bert_base.py
     python benchmarks/whole_models.py large
 
-It needs a GPU, transformers and torchvision. Weights are random. Run one at a time: a search that queues for the
-card loses its budget, and `large` fills the card until 24 GB are left.
+It needs a GPU, transformers and torchvision. Weights are random. A search that waits for the card, or for cores,
+loses its budget.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import functools
 import gc
 import json
 import multiprocessing
+import os
 import runpy
 import statistics
 import time
@@ -36,7 +37,7 @@ LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers":
 LLAMA_1B |= {"vocab_size": 128256, "tie_word_embeddings": True}
 PROMPT, NEW_TOKENS, CACHE = 128, 256, 512
 STEPS, BATCHES = 200, 8
-SMALL_CARD = 24 * 10**9
+SMALL_CARD, CONTEXTS = 24 * 10**9, 2 * 10**9
 DEVICE = "cuda"
 held = []
 
@@ -61,7 +62,8 @@ def timing():
 
 
 def outline(result):
-    return result.model_dump(mode="json", include={"problem", "winner", "timings", "notes", "seconds", "waited"})
+    kept = {"problem", "winner", "verdict", "timings", "failures", "notes", "seconds", "waited"}
+    return result.model_dump(mode="json", include=kept)
 
 
 def graphs():
@@ -199,25 +201,43 @@ def peak(call):
     return torch.cuda.max_memory_allocated()
 
 
-def memory(options):
-    problem = runpy.run_path(options.model)
+def loaded(file):
+    problem = runpy.run_path(file)
     with torch.device(DEVICE):
         model, inputs = problem["Model"](*problem["get_init_inputs"]()).eval(), problem["get_inputs"]()
-    inputs = map_tensors(lambda tensor: tensor.to(DEVICE), inputs)
-    eager = peak(lambda: model(*inputs))
-    fast = burnish.optimize(model, *inputs, inplace=True, strict=True, budget=options.budget)
-    return {"eager": eager, "burnish": peak(lambda: fast(*inputs)), "result": outline(burnish.result_of(fast))}
+    return model, map_tensors(lambda tensor: tensor.to(DEVICE), inputs)
+
+
+def eager_peak(file):
+    model, inputs = loaded(file)
+    return peak(lambda: model(*inputs))
+
+
+def memory(options):
+    """Each side has a process of its own, and so only its own libraries' workspaces."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        eager = pool.apply_async(eager_peak, [options.model])
+        model, inputs = loaded(options.model)
+        fast = burnish.optimize(model, *inputs, inplace=True, strict=True, budget=options.budget)
+        return {
+            "eager": eager.get(),
+            "burnish": peak(lambda: fast(*inputs)),
+            "result": outline(burnish.result_of(fast)),
+        }
 
 
 def large(options):
-    """Llama 2's 7B, which is what transformers makes by default, on a prompt of 512 tokens."""
-    free, total = torch.cuda.mem_get_info()
-    ballast = torch.empty(total - SMALL_CARD, dtype=torch.uint8, device=DEVICE)
-    model = llama()
+    """Llama 2's 7B, which is what transformers makes by default, on a prompt of 512 tokens. PyTorch's memory is capped
+    here and in the worker, and what this process holds while the worker runs is reported."""
+    share = (SMALL_CARD - CONTEXTS) / torch.cuda.mem_get_info()[1]
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"per_process_memory_fraction:{share}"
+    torch.cuda.set_per_process_memory_fraction(share)
+    model, meanwhile = llama(), []
     inputs = {"input_ids": torch.randint(model.config.vocab_size, (1, 512), device=DEVICE), "use_cache": False}
-    fast = burnish.optimize(model, **inputs, inplace=True, strict=True, budget=options.budget)
-    result, used = burnish.result_of(fast), peak(lambda: fast(**inputs)) - ballast.nbytes
-    return {"taken_before": total - free, "peak": used, "result": outline(result)}
+    chosen = {"budget": options.budget, "progress": lambda _: meanwhile.append(torch.cuda.memory_reserved())}
+    fast = burnish.optimize(model, **inputs, inplace=True, strict=True, **chosen)
+    used = peak(lambda: fast(**inputs))
+    return {"held_meanwhile": max(meanwhile), "peak": used, "result": outline(burnish.result_of(fast))}
 
 
 if __name__ == "__main__":

@@ -18,11 +18,13 @@ def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def is_crowded(device: str, weight_bytes: int, held: int) -> bool:
-    """`held` says how many of those copies exist already."""
+    """`held` says how many of those copies exist already. A cap on PyTorch's memory counts as the card's size."""
     if device == "cpu":
         return False
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0] < (COPIES - held) * weight_bytes
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total - torch.cuda.memory_reserved(device)
+    return min(free, allowed) < (COPIES - held) * weight_bytes
 
 
 @contextlib.contextmanager
