@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API, so that a new release breaks one file.
 
-The exception is `burnish.runtime`, which is copied into packages and so imports `_pytree` for itself.
+The exception is `burnish.runtime`, which is copied into packages and so imports `_pytree` and `dict_version` for
+itself.
 """
 
 import contextlib

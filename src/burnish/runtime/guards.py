@@ -9,7 +9,7 @@ import os
 import textwrap
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from . import binding, interpreter, trees
 from .replay import Replayer, Run
+from .watching import Watch
 
 
 class FallbackWarning(UserWarning):
@@ -62,9 +63,7 @@ class Accelerator:
         self.forget()
 
     def forget(self) -> None:
-        self.watched: list[Iterable[Any]] = []
-        self.empty: list[Any] = []  # containers, of which each module has a dozen for its hooks
-        self.seen: list[Any] | None = None
+        self.watch: Watch | None = None
         self.tensors: list[torch.Tensor] = []
         self.versioned: list[torch.Tensor] = []
         self.stamps: list[int] = []
@@ -81,20 +80,19 @@ class Accelerator:
 
     def refresh(self, model: nn.Module) -> None:
         """Notice a changed attribute, hook or weight. Cheap when nothing has changed."""
-        members = self._members()
-        unchanged = self.seen is not None and len(members) == len(self.seen) and not any(self.empty)
-        if unchanged and all(map(operator.is_, members, self.seen or ())) and self._stamps() == self.stamps:
+        if self.watch and self.watch.is_unchanged() and self._stamps() == self.stamps:
             return
         self.forget()
         interface = self.kernels.interface
         self.mismatch = binding.difference(interface["model"], binding.fingerprint(model))
+        watched: list[Any] = []
         for _, module, _ in binding.modules_in(model):
             held = [
                 value
                 for name, value in vars(module).items()
                 if isinstance(value, (dict, list)) and name not in binding.INERT
             ]
-            self._watch(vars(module), *held)
+            watched += [vars(module), *held]
         helpers = binding.helpers_in(model) if interface["settings"] else {}
         for path, settings in interface["settings"].items():
             now = {name: getattr(helpers.get(path), name, None) for name in settings}
@@ -102,8 +100,8 @@ class Accelerator:
             found = {f"{path}.{name}": repr(value) for name, value in now.items()}
             self.mismatch = self.mismatch or binding.difference(expected, found)
             held = [value for value in now.values() if isinstance(value, (dict, list))]
-            self._watch(getattr(helpers.get(path), "__dict__", {}), *held)
-        self.seen = self._members()
+            watched += [getattr(helpers.get(path), "__dict__", {}).values(), *held]
+        self.watch = Watch(watched)
         if self.mismatch is None:
             tensors = binding.named_tensors(model)
             self.weights = {path: tensors[path].detach() for path in interface["weights"] if path in tensors}
@@ -111,13 +109,6 @@ class Accelerator:
             self.tensors = [tensors[path] for path in self.weights]
             self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
             self.stamps = self._stamps()
-
-    def _watch(self, *containers: dict[Any, Any] | list[Any]) -> None:
-        self.empty += [own for own in containers if not own]
-        self.watched += [own.values() if isinstance(own, dict) else own for own in containers if own]
-
-    def _members(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self.watched))
 
     def _stamps(self) -> list[int]:
         return [*map(torch.Tensor.data_ptr, self.tensors), *map(operator.attrgetter("_version"), self.versioned)]
