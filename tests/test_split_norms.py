@@ -57,12 +57,13 @@ def test_thin_layers_and_norms_that_others_read_stay():
 def test_it_is_kept_only_if_the_whole_model_gains_and_passes(seconds, outcome, kept, monkeypatch):
     subject = Subject(Between(nn.RMSNorm), randn(9, WIDTH))
 
-    def choose(planner):
+    def choose(planner, begun=None):
         subject.cut(planner.graph)
         planner.layout = subject.layout
         planner.chosen |= {key: own.compile(next(own.starts())).candidate for key, own in subject.compilers.items()}
 
     monkeypatch.setattr(Planner, "_choose_kernels", choose)
+    monkeypatch.setattr(Planner, "_begin", lambda planner: None)
     judge = SimpleNamespace(
         observe=lambda graph: graph,
         race=lambda *_: [Timing(plain=1), Timing(plain=seconds)],

@@ -182,7 +182,7 @@ class Court:
             return self.whole
         if (key := scope.region.graph.digest) not in self.regions:
             self.regions.clear()  # one at a time, for the sake of memory
-            with self.untimed():
+            with self.turns.among_others(2 * self.check_bytes / CHECK_COPIES):
                 self.regions[key] = self._recorded(scope)
         return self.regions[key]
 

@@ -22,12 +22,13 @@ class InContext:
     tuners: Mapping[str, Tuner]
     proposers: Mapping[str, ScheduleProposer]
     race: Callable[[Sequence[Chosen]], list[float]]  # the seconds of whole plans
+    can_overlap: bool = field(default=False, init=False)
     overlaps: bool = field(default=False, init=False)
 
     def overlapped(self, chosen: Chosen) -> Chosen:
         """With dependent launch, if that is faster."""
-        self.overlaps = True
-        changed = chosen | {key: new for key, _, new in self._launched([*chosen.items()])}
+        self.can_overlap = True
+        changed = chosen | {key: new for key, _, new in self._launched([*chosen.items()], True)}
         before, after = self.race([chosen, changed])
         self.overlaps = after < 0.99 * before
         return changed if self.overlaps else chosen
@@ -37,7 +38,11 @@ class InContext:
         for key in sorted(chosen, key=seconds.__getitem__, reverse=True):
             if seconds[key] < MIN_SHARE * sum(seconds.values()) or time.monotonic() > deadline:
                 break
-            rivals = [own for own in self._launched(self._close(key)) if own[2].digest != chosen[key].digest]
+            close = self._close(key)  # the best of them is also tried the other way round
+            launched = self._launched(close, self.overlaps) + self._launched(
+                close[:1], self.can_overlap and not self.overlaps
+            )
+            rivals = list({own[2].digest: own for own in launched if own[2].digest != chosen[key].digest}.values())
             held, *times = self.race([chosen, *(chosen | {key: new} for *_, new in rivals)]) if rivals else [0.0]
             for time_taken, (_, plain, new) in sorted(zip(times, rivals), key=lambda pair: pair[0]):
                 if time_taken < 0.995 * held and self.tuners[key].passes(plain):
@@ -51,9 +56,11 @@ class InContext:
         ranked = sorted(times, key=times.__getitem__)[: RIVALS + 1]
         return [(key, tuner.tried[digest][0]) for digest in ranked if times[digest] <= CLOSE * times[ranked[0]]]
 
-    def _launched(self, candidates: Sequence[tuple[str, Candidate]]) -> list[tuple[str, Candidate, Candidate]]:
+    def _launched(
+        self, candidates: Sequence[tuple[str, Candidate]], overlaps: bool
+    ) -> list[tuple[str, Candidate, Candidate]]:
         """Each with its key, and with the form that it takes in the plan. Those that have none are left out."""
-        if not self.overlaps:
+        if not overlaps:
             return [(key, plain, plain) for key, plain in candidates]
         found = [(key, plain, self.proposers[key].overlapping(plain)) for key, plain in candidates if plain.launches]
         building = [self.tuners[key].builders.submit(new, self.tuners[key].scope.region.graph) for key, _, new in found]

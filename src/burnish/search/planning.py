@@ -39,6 +39,14 @@ LONG_PLAN, MAX_FOR_INDUCTOR = 8, 3
 """Regions."""
 
 
+@dataclass(frozen=True)
+class _Begun:
+    """By the digest of each region's graph."""
+
+    proposers: dict[str, tuple[Region, ScheduleProposer]]
+    tuners: dict[str, Tuner]
+
+
 @dataclass
 class Planner:
     workshop: Workshop
@@ -56,12 +64,22 @@ class Planner:
     layout: Layout = field(init=False)
 
     def search(self) -> None:
+        """Rewrites that are accurate and worth it are kept. They are checked together, or else one by one."""
         if self.workshop.card and not self.workshop.generates:
             self.notes.append(
                 "No kernels were generated: that needs Triton, and NVIDIA compute capability 8.0 or more."
             )
-        self._rewrite()
-        self._choose_kernels()
+        original, notes = self.graph, list(self.notes)
+        self._rewrite_each(checked=False)
+        begun = self._begin() if self.workshop.timed else None  # rewrites seldom fail, so builders need not wait
+        if self.used and not (verdict := self._rewritten_verdict(self.graph, self.used)).accepted:
+            for tuner in begun.tuners.values() if begun else ():
+                tuner.stop()
+            self.graph, tried, self.used, self.notes, begun = original, self.used, (), notes, None
+            if len(tried) == 1:
+                self.notes.append(f"The rewrite {tried[0]} was left out: {verdict.reason}.")
+            self._rewrite_each(checked=True, without=tried * (len(tried) == 1))
+        self._choose_kernels(begun or self._begin())
 
     def with_split_norms(self) -> "Planner":
         """This plan, or one with its norms split, if that is faster. Only tuned kernels can show whether it is, so it
@@ -75,7 +93,7 @@ class Planner:
             rival = replace(
                 self, graph=self.judge.observe(graph), used=used, chosen={}, reports={}, notes=[*self.notes]
             )
-            rival._choose_kernels()
+            rival._choose_kernels(rival._begin())
             return rival if self._is_beaten_by(rival.plan()) else self
         except BurnishError:
             raise
@@ -87,7 +105,12 @@ class Planner:
         ours, theirs = self.judge.race(None, [self.plan(), plan], 0.1)
         return theirs.seconds < 0.99 * ours.seconds and self.verdict(plan).accepted
 
-    def _choose_kernels(self) -> None:
+    def _choose_kernels(self, begun: _Begun) -> None:
+        self._tune(begun) if self.workshop.timed else self._choose_untimed(begun.proposers)
+
+    def _begin(self) -> _Begun:
+        """Cut the graph, and have each region's first candidates compiled."""
+        self.reports = {}
         self.layout = regions_of(self.graph) if self.workshop.generates else cut(self.graph, lambda node: False)
         repeats = collections.Counter(region.graph.digest for region in self.layout.regions)
         regions = {region.graph.digest: region for region in reversed(self.layout.regions) if region.reads}
@@ -101,7 +124,18 @@ class Planner:
                 proposers[key] = region, begun[key].result()
             except Exception as error:  # a gap in the compiler costs one region, not the run
                 self.notes.append(f"The compiler failed on {region.label}, which stays with PyTorch: {describe(error)}")
-        (self._tune if self.workshop.timed else self._choose_untimed)(proposers)
+        tuners = {key: self._tuner(key, *own) for key, own in proposers.items() if self.workshop.timed}
+        return _Begun(proposers, tuners)
+
+    def _tuner(self, key: str, region: Region, proposer: ScheduleProposer) -> Tuner:
+        workshop, scope, note = self.workshop, Scope(self.graph, region), self._noting(self.reports[key])
+        assert workshop.builders is not None
+        context = digest(workshop.identity, key, self.survey.tf32)
+        tuner = Tuner(scope, proposer, self.judge, workshop.builders, workshop.store, context, note)
+        if len(self.layout.regions) == 1:
+            tuner.whole = lambda candidate: self.verdict(self._plan({key: candidate}))
+        tuner.start(proposer.first())
+        return tuner
 
     def _proposer(self, region: Region, tf32: tuple[bool, bool]) -> ScheduleProposer:
         card, builders, advice = self.workshop.card, self.workshop.builders, self.workshop.experience.advice
@@ -124,16 +158,6 @@ class Planner:
     def left_to_pytorch(self) -> list[str]:
         plain = (node for node in self.layout.calls if node.outputs and not node.is_view)
         return sorted({node.op for node in plain}) if self.workshop.generates else []
-
-    def _rewrite(self) -> None:
-        """Keep each rewrite that is accurate and worth it. They are checked together, and one by one if that fails."""
-        original, notes = self.graph, list(self.notes)
-        self._rewrite_each(checked=False)
-        if self.used and not (verdict := self._rewritten_verdict(self.graph, self.used)).accepted:
-            self.graph, tried, self.used, self.notes = original, self.used, (), notes
-            if len(tried) == 1:
-                self.notes.append(f"The rewrite {tried[0]} was left out: {verdict.reason}.")
-            self._rewrite_each(checked=True, without=tried * (len(tried) == 1))
 
     def _rewrite_each(self, checked: bool, without: tuple[str, ...] = ()) -> None:
         for name, rule in rewrites.REWRITES.items():
@@ -189,16 +213,8 @@ class Planner:
             convolutions = error is None or error > FP32_ERROR
         return products, convolutions
 
-    def _tune(self, proposers: dict[str, tuple[Region, ScheduleProposer]]) -> None:
-        workshop, tuners = self.workshop, {}
-        for key, (region, proposer) in proposers.items():
-            assert workshop.builders is not None
-            context = digest(workshop.identity, key, self.survey.tf32)
-            scope, note = Scope(self.graph, region), self._noting(self.reports[key])
-            tuners[key] = Tuner(scope, proposer, self.judge, workshop.builders, workshop.store, context, note)
-            if len(self.layout.regions) == 1:
-                tuners[key].whole = lambda candidate, key=key: self.verdict(self._plan({key: candidate}))
-            tuners[key].start(proposer.first())
+    def _tune(self, begun: _Begun) -> None:
+        workshop, proposers, tuners = self.workshop, begun.proposers, begun.tuners
         gaps = {}
         for key, tuner in tuners.items():
             report, graph = self.reports[key], tuner.scope.region.graph
