@@ -254,3 +254,16 @@ def test_the_seeds_of_the_librarys_attention_cost_no_graph_its_kernels(dtype):
     x = torch.randn(4, 8, 250, 64, dtype=dtype, device=DEVICE, requires_grad=True)
     compiled(attend, strict=True)(x).sum().backward()
     assert [own.kind for own in outcomes if own.result.candidate] == ["forward", "backward"]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_librarys_attention_is_compiled_for_inference(causal):
+    def attend(q, k, mask):
+        options = {"is_causal": True, "enable_gqa": True} if causal else {"attn_mask": mask, "scale": 0.3}
+        k = k if causal else k.repeat_interleave(2, 1)
+        return F.scaled_dot_product_attention(q, k, k.cos(), **options).transpose(1, 2).reshape(2, 24, -1).sin()
+
+    q, k, mask = (torch.randn(2, *shape, device=DEVICE) for shape in ((4, 24, 16), (2, 24, 16), (1, 24, 24)))
+    torch.testing.assert_close(compiled(attend)(q, k, mask), attend(q, k, mask), rtol=1e-4, atol=1e-5)
+    assert generated() == ["inference"] and not outcomes[0].result.left_to_pytorch

@@ -21,6 +21,7 @@ from burnish import torch_private
 from burnish.compiler.tiling import power_of_two
 from burnish.errors import BurnishError
 from burnish.graph import source
+from burnish.graph.attention import with_plain_attention
 from burnish.graph.capture import Captured, NotCapturable, read_calls
 from burnish.graph.gradients import DECOMPOSITIONS
 from burnish.graph.graph import Graph
@@ -151,18 +152,18 @@ class _Tuned:
         before = self.tuned[0] if self.tuned else values
         return tuple(replace(own, high=int(max(own.high, high))) for own, high in zip(ranges, before))
 
-    def _weights(self, inputs: list[Any]) -> list[bool]:
-        """Which inputs trials should treat as weights. In a long backward pass, that is all that was saved for it."""
-        names = [node.name for node in self.calls.graph.find_nodes(op="placeholder")]
+    def _domains(self, inputs: list[Any]) -> list[Domain | None]:
+        """What a long backward pass is given must belong together, or its gradients overflow."""
         if self.kind == "backward" and len(self.calls.graph.nodes) > MAX_NODES:
-            return [isinstance(own, torch.Tensor) and "tangent" not in name for name, own in zip(names, inputs)]
-        return [isinstance(own, torch.nn.Parameter) for own in inputs]
+            given = zip(self.calls.graph.find_nodes(op="placeholder"), inputs)
+            return ["saved" if isinstance(x, torch.Tensor) and "tangent" not in own.name else None for own, x in given]
+        return ["weight" if isinstance(own, torch.nn.Parameter) else None for own in inputs]
 
     def _searched(self, inputs: list[Any], ranges: Sequence[Range]) -> Run | None:
         """None where Inductor does best."""
         graph, constants = read_calls(self.calls, {own.name: span.size for own, span in zip(self.symbols, ranges)})
-        weights = [name for name, is_weight in zip(graph.inputs, self._weights(inputs)) if is_weight]
-        graph, tensors_of = _on_tensors(graph, inputs, constants)
+        domains = {name: own for name, own in zip(graph.inputs, self._domains(inputs)) if own}
+        graph, tensors_of = _on_tensors(with_plain_attention(graph), inputs, constants)
         function, tensors = source.as_function(graph), [tensor.detach() for tensor in tensors_of(inputs)]
         if not any(t.numel() for t in tensors) or sum(not node.is_view for node in graph.nodes) < 2:
             return lambda inputs: self.calls(*inputs)  # nothing to fuse, as between many graph breaks
@@ -170,7 +171,6 @@ class _Tuned:
         placed = [tensor for name, tensor in zip(graph.inputs, tensors) if name not in idle]
         if len({tensor.device for tensor in placed}) > 1:
             raise NotCapturable("its inputs are on several devices")
-        domains: dict[str, Domain] = dict.fromkeys(weights, "weight")
         domains |= dict.fromkeys(graph.inputs[len(tensors) - len(constants) :], "fixed")
         model = binding.Function(function)
         instance = Instance(model, tuple(tensors), {}, settings_for(model, tensors, self.options.precision, domains))

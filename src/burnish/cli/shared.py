@@ -33,7 +33,7 @@ Overrides = Annotated[
 Domains = Annotated[
     list[str] | None,
     typer.Option(
-        "--domain", metavar="NAME=KIND", help="A tensor's values: real, weight, positive, unit, discrete, fixed."
+        "--domain", metavar="NAME=KIND", help="A tensor's values: real, weight, saved, positive, unit, discrete, fixed."
     ),
 ]
 Dtype = Annotated[str | None, typer.Option(help="Cast floating-point weights and inputs: fp32, bf16, fp16 or fp64.")]

@@ -16,6 +16,8 @@ _NEEDS_POSITIVE = {
     "multinomial": (0,), "poisson": (0,),
     "_native_batch_norm_legit_no_training": (4,), "_native_batch_norm_legit_functional": (4,), "instance_norm": (4,),
 }  # fmt: skip
+_TAMED = ("weight", "saved")
+"""These only narrow `real`. A tensor keeps whatever else its uses need."""
 _NEEDS_UNIT = ("binary_cross_entropy", "bernoulli", "logit", "acos", "asin", "atanh", "erfinv")
 _KEEPS_SIGN = ("add", "mul", "div", "sum", "mean", "cumsum", "clone", "_to_copy", "cat", "index", "repeat", "matmul")
 
@@ -32,8 +34,7 @@ def infer(
     needs = _needs(graph) if graph else dict.fromkeys(examples, "positive")
 
     def domain(name: str, example: torch.Tensor) -> Domain:
-        """A weight keeps whatever its uses need."""
-        if (given := overrides.get(name)) and given != "weight":
+        if (given := overrides.get(name)) and given not in _TAMED:
             return given
         found = _domain(example, needs.get(name))
         return given if given and found == "real" else found
@@ -44,9 +45,9 @@ def infer(
 def of_region(outer: Mapping[str, str], whole: Mapping[str, Domain]) -> dict[str, Domain]:
     """A region sees too little of the program to tell what a value means. `outer` has each one's name in the whole.
 
-    It is short enough to take every trial on what the whole has as weights among its inputs.
+    It is short enough to take every trial on what the whole tames.
     """
-    return {name: whole[key] for name, key in outer.items() if whole.get(key, "weight") != "weight"}
+    return {name: whole[key] for name, key in outer.items() if key in whole and whole[key] not in _TAMED}
 
 
 def index_limits(graph: Graph) -> dict[str, int]:

@@ -54,7 +54,7 @@ def draw(example: torch.Tensor, domain: Domain, trial: Trial, limit: int | None 
     With a `limit`, the example holds indices, and any below it is valid.
     """
     trial = for_weights(trial) if domain == "weight" else trial
-    if trial.shape is None or domain == "fixed" or (domain == "discrete" and example.dim() == 0):
+    if trial.shape is None or domain in ("fixed", "saved") or (domain == "discrete" and example.dim() == 0):
         return example
     if domain == "discrete":  # whole rows change places, which keeps every index in range and every mask row valid
         values = example[torch.randperm(len(example), device=example.device)]

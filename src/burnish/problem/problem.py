@@ -21,9 +21,9 @@ from burnish.runtime import binding, trees
 from burnish.torch_private import is_out_of_memory, pytree
 
 Precision = Literal["default", "tf32", "bf16", "fp16", "fp8"]
-Domain = Literal["real", "weight", "positive", "unit", "discrete", "fixed"]
-"""What values a tensor may take: any; what a weight is given; above zero; in (0, 1); the example's, reordered; only
-the example's."""
+Domain = Literal["real", "weight", "saved", "positive", "unit", "discrete", "fixed"]
+"""What values a tensor may take: any; what a weight is given; the example's, except within a region; above zero; in
+(0, 1); the example's, reordered; only the example's."""
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
