@@ -28,7 +28,7 @@ def schedules(stage: Stage) -> list[SegmentSchedule]:
     shapes = ((512, 1, 2), (128, 1, 4), (1024, 1, 1), (1024, 2, 1), (256, 1, 2), (64, 1, 8))
     found = (SegmentSchedule(min(max(size // columns, 1), 64), columns, warps, each) for size, warps, each in shapes)
     running_on = [
-        SegmentSchedule(step, lanes, warps, 0) for step, lanes, warps in ((4, 128, 4), (2, 64, 1), (4, 32, 1))
+        SegmentSchedule(step, lanes, warps, 0) for step, lanes, warps in ((4, 64, 1), (2, 128, 1), (4, 32, 1))
     ]
     is_padded = width < 32 or width % columns
     return list(dict.fromkeys([*running_on, *found] if is_padded else [*found, running_on[0]]))
