@@ -1,6 +1,7 @@
 """The judge's workers, the tuner and the store."""
 
 import itertools
+import math
 import os
 import sqlite3
 import threading
@@ -187,6 +188,21 @@ def test_a_region_goes_to_inductor_where_that_is_clearly_faster(tmp_path, monkey
             planner._ask_inductor(tuners)
             assert bool(planner.chosen) == chosen
         assert "torch.compile(run" in planner.plan().modules["region_0"] and planner.verdict(planner.plan()).accepted
+
+
+def test_one_region_may_overlap_where_the_whole_plan_would_lose(tune):
+    launch = "def run(): kernel[(1,)]()"
+    scripts = {key: Scripted([f"5 {key} {launch}"]) for key in "ab"}
+    for script in scripts.values():
+        script.made = {own.digest: own for own in script.rounds[0]}
+        script.overlapping = lambda plain: plain.followed_by("overlapped")
+
+    def seconds(plan):
+        return 100 - 5 * ("overlapped" in plan["a"].source) + 10 * ("overlapped" in plan["b"].source)
+
+    context = InContext({key: tune(own) for key, own in scripts.items()}, scripts, lambda plans: [*map(seconds, plans)])
+    chosen = context.overlapped({key: own.first()[0] for key, own in scripts.items()})
+    assert seconds(chosen) == 100 and seconds(context.refined(chosen, {"a": 1, "b": 1}, math.inf)) == 95
 
 
 def test_checks_share_the_card_and_a_timing_waits_for_them_all(tmp_path):

@@ -14,7 +14,7 @@ Work = Callable[[], Any]
 
 MIN_ROUNDS, MAX_ROUNDS, MAX_RANKING_ROUNDS = 5, 200, 50
 UNINTERRUPTED = 1e-3
-"""Seconds. A GPU that several processes use changes between them about every other millisecond."""
+"""Seconds. Another process may interrupt a longer call in every sample, and then nothing shows it."""
 
 
 class Race:

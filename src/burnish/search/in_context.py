@@ -38,10 +38,10 @@ class InContext:
         for key in sorted(chosen, key=seconds.__getitem__, reverse=True):
             if seconds[key] < MIN_SHARE * sum(seconds.values()) or time.monotonic() > deadline:
                 break
-            close = self._close(key)  # the best of them is also tried the other way round
-            launched = self._launched(close, self.overlaps) + self._launched(
-                close[:1], self.can_overlap and not self.overlaps
-            )
+            close = self._close(key)
+            launched = self._launched(close, self.overlaps)
+            if self.can_overlap:  # the best of them is also tried the other way
+                launched += self._launched(close[:1], not self.overlaps)
             rivals = list({own[2].digest: own for own in launched if own[2].digest != chosen[key].digest}.values())
             held, *times = self.race([chosen, *(chosen | {key: new} for *_, new in rivals)]) if rivals else [0.0]
             for time_taken, (_, plain, new) in sorted(zip(times, rivals), key=lambda pair: pair[0]):
