@@ -130,6 +130,7 @@ def test_a_size_that_outgrows_its_range_is_tuned_again():
     assert [own.result.interface["sizes"][0]["high"] for own in outcomes[:2]] == [8, 64]
 
 
+@pytest.mark.slow
 def test_inductor_takes_a_marked_size_where_the_search_fails(monkeypatch):
     def search(*arguments):
         raise burnish.BurnishError("no room")

@@ -224,6 +224,7 @@ def test_the_sanitizer_finds_a_read_that_changes_no_result():
     assert "memcheck reports: Invalid __global__ read" in finding.reason
 
 
+@pytest.mark.slow
 def test_a_candidate_that_uses_torch_compile_runs_compiled():
     top = "@torch.compile\ndef relu(x):\n    return x.relu() if torch.compiler.is_compiling() else -x"
     finding = check("relu", RELU.candidate("return relu(x)", top=top), held_out=False, against="eager")

@@ -148,9 +148,11 @@ def random_geometry(rng):
     return "sum_before_product", Then(layer, lambda y: y.sum(dims)), x
 
 
-def test_random_geometries_agree_with_eager_and_spread_nan_no_further():
-    rng, fitted = random.Random(0), []
-    for _ in range(90):
+@pytest.mark.sampled
+@pytest.mark.parametrize("seed", range(2))
+def test_random_geometries_agree_with_eager_and_spread_nan_no_further(seed):
+    rng, fitted = random.Random(seed), []
+    for _ in range(45):
         name, model, x = random_geometry(rng)
         x.view(-1)[rng.randrange(x.numel())] = torch.nan
         subject = subject_of(model, x, dtype=torch.float64)
@@ -158,7 +160,7 @@ def test_random_geometries_agree_with_eager_and_spread_nan_no_further():
             fitted.append(name)
             (got,) = execute(graph, bind(graph, subject.tensors, subject.inputs))
             torch.testing.assert_close(got, model(*subject.inputs), equal_nan=True, msg=f"{name}: {model}")
-    assert len(fitted) > 45 and len(set(fitted)) == 3
+    assert len(fitted) > 22 and len(set(fitted)) == 3
 
 
 @pytest.mark.parametrize("pool", [nn.AvgPool2d(2), nn.AvgPool2d(3, 2), nn.AdaptiveAvgPool2d((3, 4))])
