@@ -9,7 +9,7 @@ from subjects import Subject
 from torch import nn
 
 from burnish.graph.graph import Graph, Node, Ref
-from burnish.judge import accuracy, draws, oracle
+from burnish.judge import accuracy, domains, draws, oracle
 from burnish.judge.case import Case
 from burnish.judge.foreign import shapes
 from burnish.problem.submission import SizeRange
@@ -229,3 +229,10 @@ def test_a_trial_that_overflows_the_reference_is_drawn_milder_and_still_judges()
     assert subject.case._draw(large, 1).broke_down
     assert subject.case.check(lambda _: lambda inputs: [share(*inputs)], [large]).trials == ("large",)
     assert subject.case.check(lambda _: lambda inputs: [share(inputs[0].clamp(max=15))], [large]).outcome == "wrong"
+
+
+def test_what_was_saved_stays_for_the_whole_and_is_drawn_for_a_region():
+    subject = Subject(lambda x, y, z: x * y / z, torch.randn(9), torch.randn(9), torch.rand(9))
+    case = Case(subject.graph, None, {}, [], subject.inputs, {"y": "saved", "z": "saved"})
+    assert [torch.equal(*pair) for pair in zip(case._inputs(draws.SIGNED), subject.inputs)] == [False, True, False]
+    assert domains.of_region({"a": "x", "b": "y", "c": "z"}, case.domains) == {"a": "real", "c": "positive"}

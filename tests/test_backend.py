@@ -13,13 +13,15 @@ import torch.nn.functional as F
 from commands import DENSE, burnish_json, environment, write
 from subjects import DEVICE
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import burnish
 from burnish import backend
 from burnish.backend import outcomes
-from burnish.graph import gradients
-from burnish.graph.capture import capture
+from burnish.graph import gradients, source
+from burnish.graph.attention import with_plain_attention
+from burnish.graph.capture import capture, read_calls
 from burnish.judge import draws
 from burnish.judge.case import Case
 from burnish.runtime import module
@@ -268,3 +270,27 @@ def test_the_librarys_attention_is_compiled_for_inference(causal):
     q, k, mask = (torch.randn(2, *shape, device=DEVICE) for shape in ((4, 24, 16), (2, 24, 16), (1, 24, 24)))
     torch.testing.assert_close(compiled(attend)(q, k, mask), attend(q, k, mask), rtol=1e-4, atol=1e-5)
     assert generated() == ["inference"] and not outcomes[0].result.left_to_pytorch
+
+
+KERNELS = {
+    "flash": lambda op, q, mask: op(q, q, q, 0.0, True, scale=0.3),
+    "efficient": lambda op, q, mask: op(q, q, q, mask, False, scale=0.3),
+    "cudnn": lambda op, q, mask: op(q, q, q, mask, False, scale=0.3),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("kept", [1, 2])
+def test_each_kernel_for_attention_becomes_the_operator_unless_more_of_it_is_read(name, kept):
+    def attend(q, mask):
+        return KERNELS[name](getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention"), q, mask)[:kept]
+
+    q, mask = torch.randn(2, 4, 16, 16), torch.randn(2, 4, 16, 16)
+    calls = make_fx(attend, tracing_mode="fake")(q.to("meta"), mask.to("meta"))
+    calls.graph.eliminate_dead_code()
+    graph = with_plain_attention(read_calls(calls, {})[0])
+    assert (graph.nodes[0].op == "scaled_dot_product_attention") == (kept == 1)
+    if kept == 1:
+        options = {"is_causal": True} if name == "flash" else {"attn_mask": mask}
+        expected = F.scaled_dot_product_attention(q, q, q, scale=0.3, **options)
+        torch.testing.assert_close(source.as_function(graph)(q, mask)[0], expected)

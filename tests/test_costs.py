@@ -13,11 +13,11 @@ from burnish.search.schedules import ScheduleProposer
 from burnish.store.store import Store
 
 HERE = Situation("rows", (10.0, 10.0))
-OPTIONS = [RowsSchedule(rows, 64, 4) for rows in (1, 2, 4, 8)]
+OPTIONS = [label(RowsSchedule(rows, 64, 4)) for rows in (1, 2, 4, 8)]
 
 
 def race(*times, sizes=HERE.sizes):
-    return Race(Situation("rows", sizes), {"kind": dict(zip(map(label, OPTIONS), times))})
+    return Race(Situation("rows", sizes), {"kind": dict(zip(OPTIONS, times))})
 
 
 def ranked(*races):

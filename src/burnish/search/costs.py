@@ -101,9 +101,9 @@ class Advice:
     situation: Situation = Situation("", ())
     races: Sequence[Race] = ()
 
-    def ranked(self, kind: str, options: Sequence[Any]) -> Ranking:
-        """`options` are in the compiler's order. One that little is known of ranks high, and so goes to the GPU."""
-        mean, covariance = self._estimate(kind, list(map(label, options)))
+    def ranked(self, kind: str, labels: Sequence[str]) -> Ranking:
+        """The options are in the compiler's order. One that little is known of ranks high, and so goes to the GPU."""
+        mean, covariance = self._estimate(kind, labels)
         variances, best = covariance.diagonal(), int(np.argmin(mean))
         doubts = np.sqrt(np.maximum(variances + variances[:, None] - 2 * covariance, 0))  # of each difference
         start = int(np.argmin(mean + doubts[0] / 2))
@@ -111,7 +111,7 @@ class Advice:
         order = np.argsort(mean + hopes, kind="stable").tolist()
         return Ranking(start, [start, *(own for own in order if own != start and hopes[own] < math.log(HOPELESS))])
 
-    def _estimate(self, kind: str, labels: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(self, kind: str, labels: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The Gaussian posterior of the logarithms of their times, but for a term that each race has to itself."""
         near = [
             (math.exp(-((math.dist(self.situation.sizes, own.situation.sizes) / REACH) ** 2) / 2), own.times[kind])

@@ -69,7 +69,7 @@ class ScheduleProposer:
     def _likely(self, starts: list[Choice]) -> list[Choice]:
         """The library's form always stays, and last: it costs little, and passes where kernels may not."""
         own = [choice for choice in starts if not choice.form.library]
-        order = self.advice.ranked(FORMS, [choice.form for choice in own]).order
+        order = self.advice.ranked(FORMS, [label(choice.form) for choice in own]).order
         return [*(own[place] for place in order), *(choice for choice in starts if choice.form.library)]
 
     def _started(self, root: Compiled) -> Compiled:
@@ -79,8 +79,9 @@ class ScheduleProposer:
 
     def _seeds(self, root: Compiled, key: str) -> list[Schedule]:
         seeds = list(root.menus[key].seeds)
-        order = self.advice.ranked(label(root.choice.form), seeds).order if key == _main(root.choice) else None
-        return seeds if order is None else [seeds[place] for place in order]
+        if key != _main(root.choice):
+            return seeds
+        return [seeds[place] for place in self.advice.ranked(label(root.choice.form), [*map(label, seeds)]).order]
 
     def race(self, times: Mapping[str, float]) -> Race:
         """What there is to learn from these, which are by digest."""
