@@ -41,10 +41,10 @@ def test_a_nearer_race_counts_for_more():
 def test_a_later_search_starts_from_what_an_earlier_one_learned():
     card = TARGETS["a100"]
 
-    def proposer(rows):
+    def proposer(rows, hurried=True):
         subject = Subject(F.linear, torch.randn(rows, 64).half(), torch.randn(256, 64).half(), card=card)
         (compiler,) = subject.compilers.values()
-        return ScheduleProposer(compiler, advice=Experience(Store(), card).advice(compiler.graph))
+        return ScheduleProposer(compiler, advice=Experience(Store(), card).advice(compiler.graph), hurried=hurried)
 
     first = proposer(2048)
     tried = [*first.first(), *first.propose({})]
@@ -52,6 +52,15 @@ def test_a_later_search_starts_from_what_an_earlier_one_learned():
     Experience(Store(), card).learn(first.compiler.graph, first.race(times))
     later = proposer(2560)
     assert later.first()[0].knobs == tried[2].knobs and len([*later.propose({})]) < len(tried) / 2
+    assert len([*proposer(2048, hurried=False).propose({})]) == len(tried) - 1
+
+
+@pytest.mark.triton
+def test_no_advice_takes_a_stream_from_its_place():
+    subject = Subject(lambda q, k: (q @ k.mT).softmax(-1) @ k, *torch.randn(2, 4, 256, 32).half())
+    (compiler,) = subject.compilers.values()
+    against = [Race(HERE, {"forms": {"streams": 9.0, "": 1.0}})] * 9
+    assert ScheduleProposer(compiler, advice=Advice(HERE, against), hurried=True).roots[0].choice.form.streams
 
 
 def test_the_races_that_come_with_burnish_serve_hopper_alone():

@@ -140,7 +140,8 @@ class Planner:
     def _proposer(self, region: Region, tf32: tuple[bool, bool]) -> ScheduleProposer:
         card, builders, advice = self.workshop.card, self.workshop.builders, self.workshop.experience.advice
         assert card is not None and builders is not None
-        return ScheduleProposer(RegionCompiler(region.graph, card, tf32), builders.map, advice(region.graph))
+        hurried = self.workshop.timed and len(self.layout.regions) >= LONG_PLAN
+        return ScheduleProposer(RegionCompiler(region.graph, card, tf32), builders.map, advice(region.graph), hurried)
 
     def plan(self, keys: list[str] | None = None) -> Candidate:
         """With only the regions in `keys` replaced, if that is given."""

@@ -40,48 +40,61 @@ def _compile(compiler: RegionCompiler, choice: Choice) -> Compiled:
     return compiled
 
 
-def _main(choice: Choice) -> str | None:
-    """The key of the one kernel that decides the time, if there is such."""
+def _main(choice: Choice, situation: Situation) -> str | None:
+    """The key of the one kernel that decides the time, if there is such. A situation describes one contraction, which
+    says too little of any stream but attention's."""
+    if choice.form.library or (choice.form.streams and not situation.family.startswith("attention")):
+        return None
     larger = [key for key, schedule in choice.schedules if not isinstance(schedule, RowsSchedule)]
     keys = larger or [key for key, _ in choice.schedules]
-    return keys[0] if len(keys) == 1 and not choice.form.library else None
+    return keys[0] if len(keys) == 1 else None
 
 
 def race_of(situation: Situation, timed: Iterable[tuple[Choice, float]]) -> Race:
     """The first time of each option counts, since only the leaders are refined."""
     times: dict[str, dict[str, float]] = collections.defaultdict(dict)
     for choice, seconds in timed:
-        if not choice.form.library:
+        if not (choice.form.library or choice.form.streams):
             times[FORMS].setdefault(label(choice.form), seconds)
-        if key := _main(choice):
+        if key := _main(choice, situation):
             times[label(choice.form)].setdefault(label(dict(choice.schedules)[key]), seconds)
     return Race(situation, {kind: own for kind, own in times.items() if len(own) > 1})
 
 
 class ScheduleProposer:
-    def __init__(self, compiler: RegionCompiler, spread: Spread = map, advice: Advice | None = None) -> None:
-        self.compiler, self.spread, self.advice = compiler, spread, advice or Advice()
+    def __init__(
+        self, compiler: RegionCompiler, spread: Spread = map, advice: Advice | None = None, hurried: bool = False
+    ) -> None:
+        """The advice orders schedules. Only a `hurried` search also leaves out what it advises against."""
+        self.compiler, self.spread, self.advice, self.hurried = compiler, spread, advice or Advice(), hurried
         self.made: dict[str, Compiled] = {}
         self.results: dict[Choice, Compiled] = {}
         self.variations: dict[str, tuple[Compiled, str]] = {}  # for a digest: its parent, and the kernel that differs
         self.roots = [self._started(root) for root in self._all(self._likely(next(spread(_starts, [compiler]))))]
 
     def _likely(self, starts: list[Choice]) -> list[Choice]:
-        """The library's form always stays, and last: it costs little, and passes where kernels may not."""
-        own = [choice for choice in starts if not choice.form.library]
+        """Two forms always stay. The library's costs little, and passes where kernels may not. What a stream gains
+        depends on its whole chain."""
+        own = [choice for choice in starts if not (choice.form.library or choice.form.streams)]
+        if not (self.hurried and own):
+            return starts
         order = self.advice.ranked(FORMS, [label(choice.form) for choice in own]).order
-        return [*(own[place] for place in order), *(choice for choice in starts if choice.form.library)]
+        streams, library = ([c for c in starts if getattr(c.form, way)] for way in ("streams", "library"))
+        return [*streams, *(own[place] for place in order), *library]
 
     def _started(self, root: Compiled) -> Compiled:
-        if (key := _main(root.choice)) is None or (start := self._seeds(root, key)[0]) == root.menus[key].chosen:
+        key = _main(root.choice, self.advice.situation)
+        if key is None or (start := self._seeds(root, key)[0]) == root.menus[key].chosen:
             return root
         return self.compiled(root.choice.changed({key: start}))
 
     def _seeds(self, root: Compiled, key: str) -> list[Schedule]:
         seeds = list(root.menus[key].seeds)
-        if key != _main(root.choice):
+        if key != _main(root.choice, self.advice.situation):
             return seeds
-        return [seeds[place] for place in self.advice.ranked(label(root.choice.form), [*map(label, seeds)]).order]
+        start, *others = self.advice.ranked(label(root.choice.form), [*map(label, seeds)]).order
+        places = [start, *others] if self.hurried else [start, 0, *others, *range(len(seeds))]
+        return [seeds[place] for place in dict.fromkeys(places)]
 
     def race(self, times: Mapping[str, float]) -> Race:
         """What there is to learn from these, which are by digest."""
