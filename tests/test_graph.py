@@ -133,3 +133,25 @@ def test_an_input_with_a_reserved_name_answers_to_it():
     assert Names.spellings(subject.graph.inputs) == {"x": x, "weights": weights, weights: weights}
     found = domains.infer(subject.graph, dict(zip((x, weights), subject.inputs)), {"weights": "positive"})
     assert found == {x: "real", weights: "positive"}
+
+
+@pytest.mark.parametrize("kind", ["buffer", "unread buffer", "growing buffer", "attribute", "unread attribute"])
+def test_a_tensor_that_forward_replaces_is_never_taken_for_frozen(kind):
+    class Keeping(nn.Module):
+        def forward(self, x):
+            old = x if "unread" in kind else self.kept
+            self.kept = torch.cat([old, x]) if "growing" in kind else old.sin() + x
+            return old
+
+    model, x = nn.Sequential(Keeping()), randn(3)
+    (model[0].register_buffer if "buffer" in kind else model[0].__setattr__)("kept", randn(3))
+    instance = Instance(model, (x,), {}, Settings())
+    if kind in ("growing buffer", "attribute"):
+        with pytest.raises(NotCapturable, match=r"assigns a new tensor to 0\.kept"):
+            capture(instance)
+        return
+    graph, state = capture(instance).graph, {"0.kept": model[0].kept.clone()}
+    plan = source.as_pytorch(graph).load()
+    for _ in range(3):
+        torch.testing.assert_close(plan.run(plan.prepare({}), state, [x])[0], model(x))
+        assert kind == "unread attribute" or torch.equal(state["0.kept"], model[0].kept)

@@ -39,15 +39,31 @@ class Captured:
 class _Call(nn.Module):
     """The model as a function of its input tensors alone, without the hooks that will run around the kernels."""
 
-    def __init__(self, instance: Instance, note: Callable[[str], None]) -> None:
+    def __init__(self, instance: Instance, note: Callable[[str, set[str]], None]) -> None:
+        """`note` gets the outputs' nesting, and which of the model's tensors were replaced beyond a graph's reach."""
         super().__init__()
         self.model, self.note = instance.model, note
         self.instance = lambda: instance  # hidden from export, which would lift the example inputs
 
     def forward(self, *inputs: torch.Tensor) -> list[Any]:
+        before = binding.named_tensors(self.model)
         leaves, nesting = pytree.tree_flatten(self.instance().call(list(inputs), self._leaving_arguments))
-        self.note(str(nesting))
+        after = binding.named_tensors(self.model)
+        replaced = {key for key, tensor in before.items() if after.get(key) is not tensor}
+        if written := [key for key in sorted(replaced) if self._can_hold(key, before, after.get(key))]:
+            # Results and new values may be views of the old ones.
+            leaves, values = pytree.tree_map_only(torch.Tensor, torch.clone, (leaves, [after[key] for key in written]))
+            for key, value in zip(written, values):
+                path, _, name = key.rpartition(".")
+                setattr(self.model.get_submodule(path), name, before[key].copy_(value))
+        self.note(str(nesting), replaced - set(written))
         return leaves
+
+    def _can_hold(self, key: str, before: Mapping[str, torch.Tensor], new: torch.Tensor | None) -> bool:
+        """Export drops an assignment to a buffer, so it becomes a write, if the old tensor can stand for the new."""
+        old = before[key]
+        is_own = key in dict(self.model.named_buffers()) and sum(other is old for other in before.values()) == 1
+        return is_own and new is not None and (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
 
     def _leaving_arguments(self, *args: Any, **kwargs: Any) -> Any:
         """A graph can write to their tensors, and change nothing else about them."""
@@ -66,12 +82,12 @@ def capture(instance: Instance) -> Captured:
     if instance.captured:
         return instance.captured
     inputs, varying = _for_export(instance)
-    nestings: list[str] = []
+    notes: list[tuple[str, set[str]]] = []
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             # An empty table makes the graph functional and keeps operators such as attention whole.
-            call = _Call(instance, nestings.append)
+            call = _Call(instance, lambda nesting, replaced: notes.append((nesting, replaced)))
             program = torch.export.export(call, inputs, dynamic_shapes=varying, strict=False).run_decompositions({})
     except Exception as error:
         raise NotCapturable(f"torch.export failed with {describe(error, 200)}") from error
@@ -116,9 +132,13 @@ def capture(instance: Instance) -> Captured:
         raise NotCapturable("the model writes to a tensor that is not one of its attributes")
     graph = Graph(tuple(input_names), weights, state, tuple(reader.nodes), tuple(outputs), reader.metas, instance.sizes)
     graph = _write_in_place(graph).pruned()
-    return Captured(
-        graph, {key: value for key, value in constants.items() if key in graph.weights.values()}, nestings[0]
-    )
+    nesting, replaced = notes[0]
+    # That is harmless only for a plain attribute whose old value is never read.
+    if lost := replaced & {*graph.weights.values(), *graph.state.values(), *dict(instance.model.named_buffers())}:
+        raise NotCapturable(
+            f"the model assigns a new tensor to {min(lost)}, which only a buffer of fixed shape can take"
+        )
+    return Captured(graph, {key: value for key, value in constants.items() if key in graph.weights.values()}, nesting)
 
 
 def _for_export(instance: Instance) -> tuple[tuple[torch.Tensor, ...], Any]:
