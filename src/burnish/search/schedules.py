@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from burnish.compiler.compile import Choice, Compiled, RegionCompiler
+from burnish.compiler.form import Form
 from burnish.compiler.scheduling import Schedule
 from burnish.compiler.skeletons.rows import RowsSchedule
 from burnish.problem.candidate import Candidate
@@ -50,11 +51,16 @@ def _main(choice: Choice, situation: Situation) -> str | None:
     return keys[0] if len(keys) == 1 else None
 
 
+def _is_ranked(form: Form) -> bool:
+    """The library's form costs little, and passes where kernels may not. What a stream gains depends on its chain."""
+    return not (form.library or form.streams)
+
+
 def race_of(situation: Situation, timed: Iterable[tuple[Choice, float]]) -> Race:
     """The first time of each option counts, since only the leaders are refined."""
     times: dict[str, dict[str, float]] = collections.defaultdict(dict)
     for choice, seconds in timed:
-        if not (choice.form.library or choice.form.streams):
+        if _is_ranked(choice.form):
             times[FORMS].setdefault(label(choice.form), seconds)
         if key := _main(choice, situation):
             times[label(choice.form)].setdefault(label(dict(choice.schedules)[key]), seconds)
@@ -73,9 +79,7 @@ class ScheduleProposer:
         self.roots = [self._started(root) for root in self._all(self._likely(next(spread(_starts, [compiler]))))]
 
     def _likely(self, starts: list[Choice]) -> list[Choice]:
-        """Two forms always stay. The library's costs little, and passes where kernels may not. What a stream gains
-        depends on its whole chain."""
-        own = [choice for choice in starts if not (choice.form.library or choice.form.streams)]
+        own = [choice for choice in starts if _is_ranked(choice.form)]
         if not (self.hurried and own):
             return starts
         order = self.advice.ranked(FORMS, [label(choice.form) for choice in own]).order
