@@ -236,3 +236,11 @@ def test_what_was_saved_stays_for_the_whole_and_is_drawn_for_a_region():
     case = Case(subject.graph, None, {}, [], subject.inputs, {"y": "saved", "z": "saved"})
     assert [torch.equal(*pair) for pair in zip(case._inputs(draws.SIGNED), subject.inputs)] == [False, True, False]
     assert domains.of_region({"a": "x", "b": "y", "c": "z"}, case.domains) == {"a": "real", "c": "positive"}
+
+
+@pytest.mark.parametrize("share", [0, 1e-7, 0.1])
+def test_a_model_drifts_only_if_its_calls_differ_by_more_than_rounding(share):
+    rng, x = random.Random(0), torch.randn(8, 64)
+    case = Subject(lambda x: x.sin(), x).case
+    drifts = case.drifts(lambda tensors: lambda inputs: [inputs[0].sin() * (1 + share * rng.random())])
+    assert drifts == (share == 0.1)

@@ -1,5 +1,6 @@
 """`torch.compile(backend="burnish")`, and training."""
 
+import contextlib
 import copy
 import pickle
 import random
@@ -294,3 +295,29 @@ def test_each_kernel_for_attention_becomes_the_operator_unless_more_of_it_is_rea
         options = {"is_causal": True} if name == "flash" else {"attn_mask": mask}
         expected = F.scaled_dot_product_attention(q, q, q, scale=0.3, **options)
         torch.testing.assert_close(source.as_function(graph)(q, mask)[0], expected)
+
+
+@pytest.mark.gpu
+def test_a_replayed_training_step_has_eagers_gradients_however_it_is_called(monkeypatch):
+    monkeypatch.setattr("torch._functorch.config.donated_buffer", False)  # or no graph may be retained
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(64, 2, 96, 0.0, "gelu", batch_first=True) for _ in range(2)))
+    model = model.to(DEVICE).append(nn.BatchNorm1d(20, device=DEVICE)).append(nn.Dropout(0.2))
+    twin, batches = copy.deepcopy(model), torch.randn(5, 6, 20, 64, device=DEVICE)
+    fast = burnish.optimize(model, batches[0].clone(), train=True, strict=True, budget=10)
+    for step in range(40):
+        for own in (fast, twin):
+            torch.manual_seed(step)
+            with torch.autograd.graph.save_on_cpu() if step == 25 else contextlib.nullcontext():
+                results = [own(batches[(step + extra) % 5].clone()) for extra in range(1 + (step % 7 == 6))]
+            loss = sum((result * batches[0]).sum() for result in results)
+            for again in [True] * (step == 30) + [False]:
+                loss.backward(retain_graph=again)
+        gradients = ([weight.grad for weight in own.parameters()] for own in (model, twin))
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=2e-3)
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
+        for own in (model, twin):
+            own[0].linear1.weight.data.mul_(0.99)
+            own.zero_grad(set_to_none=step % 3 > 0) if step % 4 else None
+    assert len(set(replays[-8:])) == 2 and len(replays) > 30

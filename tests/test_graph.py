@@ -1,5 +1,6 @@
 """Capture, regions, and graphs printed as PyTorch calls."""
 
+import functools
 import pickle
 import pickletools
 import sys
@@ -11,9 +12,11 @@ from subjects import Subject
 from torch import nn, randn
 
 from burnish.graph import source
-from burnish.graph.capture import NotCapturable, capture
+from burnish.graph.capture import NotCapturable, capture, ignores_mode
+from burnish.graph.execute import bind, observed
 from burnish.graph.floor import work_of
 from burnish.graph.graph import Names
+from burnish.graph.loops import LAYERS
 from burnish.judge import domains
 from burnish.problem.problem import Instance, Settings
 from burnish.runtime import binding, trees
@@ -155,3 +158,23 @@ def test_a_tensor_that_forward_replaces_is_never_taken_for_frozen(kind):
     for _ in range(3):
         torch.testing.assert_close(plan.run(plan.prepare({}), state, [x])[0], model(x))
         assert kind == "unread attribute" or torch.equal(state["0.kept"], model[0].kept)
+
+
+@pytest.mark.parametrize("layer", [nn.GRU, nn.RNN, nn.LSTM, functools.partial(nn.LSTM, proj_size=3)])
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_recurrent_layer_is_captured_in_one_step_with_its_real_layouts(layer, turned):
+    model, x = layer(4, 6, 2, batch_first=turned, bidirectional=turned), randn(5, 7, 4)
+    graph = capture(Instance(model, (x,), {}, Settings())).graph
+    assert graph.nodes[-1].op in LAYERS
+    assert observed(graph, bind(graph, dict(model.named_parameters()), [x])).metas == graph.metas
+
+
+def test_the_mode_of_a_module_that_a_function_calls_counts():
+    class Moody(nn.Module):
+        def forward(self, x):
+            return x.sin() if self.training else x.cos()
+
+    inner = Moody()
+    instance = Instance(binding.Function(lambda x: inner(x) * 2), (randn(3),), {}, Settings())
+    assert not ignores_mode(instance, capture(instance).graph) and inner.training

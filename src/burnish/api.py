@@ -19,7 +19,7 @@ from torch import nn
 from burnish import training
 from burnish.agent.sequel import Continuation
 from burnish.errors import BurnishError
-from burnish.graph.capture import NotCapturable, capture
+from burnish.graph.capture import Captured, NotCapturable, capture
 from burnish.judge.foreign.finding import Finding
 from burnish.package import writer
 from burnish.problem import pickling, varying
@@ -62,7 +62,12 @@ def optimize(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Modu
     if folder := options.output and Path(options.output):
         writer.replaceable_files(folder)
     instance = varying.described(Instance(wrapped, args, kwargs, settings), options.dynamic, options.examples)
-    result = search(_name(model), instance, key := _content_key(instance), options)
+    try:
+        captured = capture(instance)
+    except NotCapturable:
+        captured = None
+    key = _content_key(instance, captured) if captured else None
+    result = search(_name(model), dataclasses.replace(instance, captured=captured), key, options)
     if sequel:
         with tempfile.TemporaryDirectory(prefix="burnish-") as scratch:
             problem = LiveProblem(name=_name(model), settings=settings, path=Path(scratch, "problem.pt"))
@@ -184,12 +189,8 @@ def result_of(fast: nn.Module) -> Result:
     return _results[fast]
 
 
-def _content_key(instance: Instance) -> str | None:
+def _content_key(instance: Instance, captured: Captured) -> str:
     """Only the graph says for certain what a live model computes. One that has none is never reused."""
-    try:
-        captured = capture(instance)
-    except NotCapturable:
-        return None
     raw = (value.cpu().contiguous().view(-1).view(torch.uint8).numpy() for value in captured.constants.values())
     call = trees.signature([instance.args, instance.kwargs, binding.positional_names(instance.model)])
     constants = [hashlib.sha256(array.data).hexdigest() for array in raw]

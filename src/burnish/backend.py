@@ -6,6 +6,7 @@ nothing that follows from them is kept between calls.
 """
 
 import functools
+import itertools
 import math
 import operator
 import threading
@@ -21,7 +22,7 @@ from burnish import torch_private
 from burnish.compiler.tiling import power_of_two
 from burnish.errors import BurnishError
 from burnish.graph import source
-from burnish.graph.attention import with_plain_attention
+from burnish.graph.attention import idle_seeds, with_plain_attention
 from burnish.graph.capture import Captured, NotCapturable, read_calls
 from burnish.graph.gradients import DECOMPOSITIONS
 from burnish.graph.graph import Graph
@@ -30,7 +31,7 @@ from burnish.problem.candidate import digest
 from burnish.problem.problem import Domain, Instance
 from burnish.problem.sizes import PREFIX, Range
 from burnish.runtime import binding, guards, module
-from burnish.runtime.replay import Run
+from burnish.runtime.replay import Pass, Run
 from burnish.search.live import Options, kernels_of, search, settings_for
 from burnish.search.result import Result
 
@@ -100,8 +101,8 @@ class _Symbol:
 class _Tuned:
     """A graph of ATen calls, which is tuned on its first call, and again whenever a size outgrows its range."""
 
-    def __init__(self, kind: str, calls: fx.GraphModule, options: Options) -> None:
-        self.kind, self.calls, self.options = kind, calls, options
+    def __init__(self, kind: str, calls: fx.GraphModule, results: int | None, options: Options) -> None:
+        self.kind, self.calls, self.results, self.options = kind, calls, results, options
         given = enumerate(node.meta.get("val") for node in calls.graph.find_nodes(op="placeholder"))
         found = ((place, *pair) for place, value in given for pair in torch_private.symbols_in(value).items())
         self.symbols = list({name: _Symbol(name, place, *facts) for place, name, facts in found}.values())
@@ -155,51 +156,53 @@ class _Tuned:
     def _domains(self, inputs: list[Any]) -> list[Domain | None]:
         """What a long backward pass is given must belong together, or its gradients overflow."""
         if self.kind == "backward" and len(self.calls.graph.nodes) > MAX_NODES:
-            given = zip(self.calls.graph.find_nodes(op="placeholder"), inputs)
-            return ["saved" if isinstance(x, torch.Tensor) and "tangent" not in own.name else None for own, x in given]
+            return ["saved" if steady else None for steady in self._steady(inputs)]
         return ["weight" if isinstance(own, torch.nn.Parameter) else None for own in inputs]
+
+    def _steady(self, inputs: list[Any]) -> list[bool]:
+        """Which inputs lie where they did at the last step: weights, and what a replayed forward graph saved."""
+        if self.kind != "backward":
+            return [isinstance(own, torch.nn.Parameter) for own in inputs]
+        given = zip(self.calls.graph.find_nodes(op="placeholder"), inputs)
+        return [isinstance(x, torch.Tensor) and "tangent" not in own.name for own, x in given]
 
     def _searched(self, inputs: list[Any], ranges: Sequence[Range]) -> Run | None:
         """None where Inductor does best."""
         graph, constants = read_calls(self.calls, {own.name: span.size for own, span in zip(self.symbols, ranges)})
         domains = {name: own for name, own in zip(graph.inputs, self._domains(inputs)) if own}
+        steady = set(itertools.compress(graph.inputs, self._steady(inputs)))
         graph, tensors_of = _on_tensors(with_plain_attention(graph), inputs, constants)
         function, tensors = source.as_function(graph), [tensor.detach() for tensor in tensors_of(inputs)]
         if not any(t.numel() for t in tensors) or sum(not node.is_view for node in graph.nodes) < 2:
             return lambda inputs: self.calls(*inputs)  # nothing to fuse, as between many graph breaks
-        idle = _idle_seeds(graph)
-        placed = [tensor for name, tensor in zip(graph.inputs, tensors) if name not in idle]
-        if len({tensor.device for tensor in placed}) > 1:
+        if len({tensor.device for tensor in tensors}) > 1:
             raise NotCapturable("its inputs are on several devices")
-        domains |= dict.fromkeys(graph.inputs[len(tensors) - len(constants) :], "fixed")
-        model = binding.Function(function)
-        instance = Instance(model, tuple(tensors), {}, settings_for(model, tensors, self.options.precision, domains))
-        if graph.sizes:  # export cannot be told of dimensions that are products of others
-            instance.captured = Captured(graph, {}, "")
-            instance.shapes = tuple(graph.metas[name].shape for name in graph.inputs)
-        key = digest(graph.digest, [tensor.tolist() for tensor in constants], instance.settings.anywhere)
+        seeds = sorted(idle_seeds(graph).intersection(graph.inputs))
+        domains |= dict.fromkeys([*graph.inputs[len(tensors) - len(constants) :], *seeds], "fixed")
+        model, device = binding.Function(function), tensors[0].device
+        settings = settings_for(model, tensors, self.options.precision, domains)
+        instance = Instance(model, tuple(tensors), {}, settings, captured=Captured(graph, {}, ""), from_backend=True)
+        instance.shapes = tuple(graph.metas[name].shape for name in graph.inputs if graph.sizes)
+        if self.kind != "inference":
+            instance.training = Pass([place for place, name in enumerate(graph.inputs) if name in steady], self.results)
+        key = digest(graph.digest, [tensor.tolist() for tensor in constants], settings.anywhere, instance.training)
         result = search(f"the {self.kind} graph", instance, key, self.options)
         outcomes.append(Outcome(self.kind, result))
         kernels = kernels_of(result)
-        if kernels and kernels.runs_on(placed[0].device):
-            run = module.unguarded(model, kernels, placed[0].device)
+        if kernels and kernels.runs_on(device):
+            run = module.unguarded(model, kernels, device)
             return lambda inputs: run(tensors_of(inputs))
         return None if result.winner == "torch.compile" else lambda inputs: function(*tensors_of(inputs))
-
-
-def _idle_seeds(graph: Graph) -> set[str]:
-    """The library's attention keeps its seeds on the host, and with no dropout its backward pass never reads them."""
-    calls = [node.named for node in graph.nodes if node.op.startswith("_scaled_dot_product")]
-    seeds = (own.get(name) for own in calls if not own.get("dropout_p") for name in ("philox_seed", "philox_offset"))
-    return {seed.name for seed in seeds if seed}
 
 
 def _on_tensors(
     graph: Graph, inputs: list[Any], constants: list[torch.Tensor]
 ) -> tuple[Graph, Callable[[list[Any]], list[torch.Tensor]]]:
-    """The graph without the integer inputs that its tensors' shapes show, and what makes its inputs of a call's."""
+    """The graph without the integer inputs that its tensors' shapes show, and what makes its inputs of a call's.
+    Seeds that nothing reads are replaced by some on the device."""
     numbers = {name for name, value in zip(graph.inputs, inputs) if not isinstance(value, torch.Tensor)}
-    if not numbers:
+    idle = idle_seeds(graph).intersection(graph.inputs)
+    if not numbers and not idle:
         return graph, lambda inputs: [*inputs, *constants]
     shown = replace(graph, inputs=tuple(name for name in graph.inputs if name not in numbers)).size_places
     hidden = {(own.size,) for own in graph.sizes if own.name not in shown}
@@ -207,9 +210,13 @@ def _on_tensors(
         raise NotCapturable(f"an integer among its inputs changes from call to call, and can exceed {MAX_NUMBER}")
     kept = [name for name in graph.inputs if name not in numbers or graph.metas[name].shape in hidden]
     places = [place for place, name in enumerate(graph.inputs[: len(inputs)]) if name in kept]
-    device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), "cpu")
+    placed = (value for name, value in zip(graph.inputs, inputs) if name not in numbers and name not in idle)
+    device = next((value.device for value in placed), "cpu")
+    seeds = {at: torch.zeros_like(inputs[at], device=device) for at in places if graph.inputs[at] in idle}
 
-    def tensor(value: Any) -> torch.Tensor:
-        return value if isinstance(value, torch.Tensor) else torch.zeros(value, dtype=torch.bool, device=device)
+    def tensors_of(inputs: list[Any]) -> list[torch.Tensor]:
+        values = (seeds[at] if at in seeds else inputs[at] for at in places)
+        own = (x if isinstance(x, torch.Tensor) else torch.zeros(x, dtype=torch.bool, device=device) for x in values)
+        return [*own, *constants]
 
-    return replace(graph, inputs=tuple(kept)), lambda inputs: [*(tensor(inputs[at]) for at in places), *constants]
+    return replace(graph, inputs=tuple(kept)), tensors_of

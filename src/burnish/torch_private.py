@@ -1,6 +1,6 @@
 """Every use of PyTorch's private API, so that a new release breaks one file.
 
-The exception is `burnish.runtime`, which is copied into packages and so imports `_pytree` and `dict_version` for
+The exception is `burnish.runtime`, which is copied into packages and so reaches for the little that it needs by
 itself.
 """
 
@@ -29,6 +29,11 @@ def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
         argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
         for place, argument in enumerate(op._schema.arguments)
     }
+
+
+def signature_of(op: OpOverload) -> str:
+    """Its schema, without the name."""
+    return "(" + str(op._schema).partition("(")[2]
 
 
 def writes_arguments(op: OpOverload) -> bool:
@@ -131,17 +136,23 @@ def autotuning_inside(guard: Callable[[], contextlib.AbstractContextManager[Any]
 def split_by_autograd(
     graph: torch.fx.GraphModule,
     examples: Sequence[Any],
-    compiler: Callable[[str, torch.fx.GraphModule], Any],
+    compiler: Callable[[str, torch.fx.GraphModule, int | None], Any],
     decompositions: dict[Any, Callable[..., Any]],
 ) -> Callable[..., Any]:
     """Dynamo's graph, run through what `compiler` makes of its "inference", or "forward" and "backward", ATen calls.
-    That takes their inputs as one list."""
+    That takes their inputs as one list. With a forward graph comes the number of its outputs before those it saves."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+    results: dict[str, int] = {}
+
+    def partition(*args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:
+        results["forward"] = num_fwd_outputs
+        return min_cut_rematerialization_partition(*args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+
     def compiling(kind: str) -> Callable[..., Any]:
         def compile_calls(calls: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
-            compiled = compiler(kind, calls)
+            compiled = compiler(kind, calls, results.get(kind))
             compiled._boxed_call = True
             return compiled
 
@@ -151,7 +162,7 @@ def split_by_autograd(
         inference_compiler=compiling("inference"),
         fw_compiler=compiling("forward"),
         bw_compiler=compiling("backward"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=decompositions,
         keep_inference_input_mutations=True,
     )(graph, examples)

@@ -1,4 +1,4 @@
-"""The backend's graphs name one of the library's kernels for attention. Where they can, they get the operator back."""
+"""The library's kernels for attention, which the backend's graphs name."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from burnish.graph.graph import Graph, Node
 
 
 def with_plain_attention(graph: Graph) -> Graph:
-    """The compiler takes that operator, and the oracle has it in fp64."""
+    """Where it can, a graph gets the operator back. The compiler takes that, and the oracle has it in fp64."""
     readers = graph.readers()
 
     def plain(node: Node) -> Node:
@@ -25,3 +25,15 @@ def with_plain_attention(graph: Graph) -> Graph:
         return replace(node, outputs=node.outputs[:1], target=target, args=args, kwargs=options, unpacks=False)
 
     return replace(graph, nodes=tuple(map(plain, graph.nodes)))
+
+
+def idle_seeds(graph: Graph) -> set[str]:
+    """A kernel hands seeds to its backward pass, and may keep them on the host. With no dropout, nothing reads them."""
+    found = set()
+    for node in graph.nodes:
+        if node.op.startswith("_scaled_dot_product") and not (named := node.named).get("dropout_p"):
+            found |= {named[name].name for name in ("philox_seed", "philox_offset") if named.get(name)}
+            found |= {
+                own for own in node.outputs if (meta := graph.metas.get(own)) and not meta.dtype.is_floating_point
+            }
+    return found

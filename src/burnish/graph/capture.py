@@ -14,6 +14,7 @@ from torch import fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
 from burnish.errors import describe
+from burnish.graph import recurrent
 from burnish.graph.graph import Graph, Names, Node, Ref
 from burnish.problem import sizes
 from burnish.problem.problem import Instance
@@ -47,7 +48,8 @@ class _Call(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> list[Any]:
         before = binding.named_tensors(self.model)
-        leaves, nesting = pytree.tree_flatten(self.instance().call(list(inputs), self._leaving_arguments))
+        with recurrent.KeepingLayersWhole():
+            leaves, nesting = pytree.tree_flatten(self.instance().call(list(inputs), self._leaving_arguments))
         after = binding.named_tensors(self.model)
         replaced = {key for key, tensor in before.items() if after.get(key) is not tensor}
         if written := [key for key in sorted(replaced) if self._can_hold(key, before, after.get(key))]:
@@ -169,22 +171,25 @@ def read_calls(calls: fx.GraphModule, known: Mapping[str, Any]) -> tuple[Graph, 
         raise NotCapturable("one of its inputs is not a dense tensor of a known size")
     outputs, ranges = reader.read(), tuple(sorted(sizes.ranges_in(known.values())))
     graph = Graph(inputs, {}, {}, tuple(reader.nodes), outputs, reader.metas, ranges)
-    return _write_in_place(graph).pruned() if ranges else graph, list(held.values())
+    readers = graph.readers()
+    nodes = (replace(n, outputs=()) if n.op == "copy_" and n.outputs[0] not in readers else n for n in graph.nodes)
+    graph = replace(graph, nodes=tuple(nodes))
+    return _write_in_place(graph).pruned(), list(held.values())
 
 
 def ignores_mode(instance: Instance, graph: Graph) -> bool:
     """Whether the graph is the same in training and in evaluation mode. Too slow to find out for a large one."""
     if (
-        instance.captured
+        instance.from_backend
         or len(graph.nodes) > 100
         or any("batch_norm" in node.op or "dropout" in node.op for node in graph.nodes)
     ):
         return False
-    modules = list(instance.model.modules())
+    modules = {module for _, module, _ in binding.modules_in(instance.model)}
     try:
         for module in modules:
             module.training = not module.training
-        return capture(instance).graph.digest == graph.digest
+        return capture(replace(instance, captured=None)).graph.digest == graph.digest
     except NotCapturable:
         return False
     finally:
@@ -283,7 +288,7 @@ def _target(function: Any) -> str:
     if function == torch.ops.aten.view.default:  # a library's result may be laid out otherwise than it was in capture
         return "torch.ops.aten.reshape.default"
     if isinstance(function, OpOverload):
-        return f"torch.ops.{function}"
+        return f"torch.ops.{recurrent.ORIGINALS.get(function, function)}"
     if isinstance(function, HigherOrderOperator) and not function.name().startswith("triton_kernel_wrapper"):
         return f"torch.ops.higher_order.{function.name()}"
     module = getattr(function, "__module__", "").lstrip("_")

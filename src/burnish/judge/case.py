@@ -1,5 +1,6 @@
 """Trying a candidate against a reference, inside a worker."""
 
+import contextlib
 import functools
 import math
 import time
@@ -124,6 +125,15 @@ class Case:
             basis=basis + ", on the model's own weights" * (not self.draws_weights),
             trials=tuple(passed),
         )
+
+    def drifts(self, model: Runner) -> bool:
+        """Whether the model's results change from call to call by something that its graph lacks, such as Python's own
+        random numbers. Atomic sums change them too, so the model is then judged against its graph."""
+        example = Draw(draws.EXAMPLE, 0, self.tensors, self.inputs)
+        with contextlib.suppress(Wrong):
+            if all(map(_are_equal, *(self._run(model, example).values() for _ in range(2)))):
+                return False
+        return not self.check(model, [draws.EXAMPLE]).accepted
 
     def timed_call(self, runner: Runner) -> Callable[[], Any]:
         """A call on the example values, with its own copy of whatever it writes to.
@@ -362,6 +372,12 @@ def _bookkeeping(graph: Graph) -> set[str]:
     return {
         f"output {place}" for place, output in enumerate(graph.outputs) if isinstance(output, Ref) and output in seeds
     }
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first.to_dense(), second.to_dense())
+    return first == second
 
 
 def _may_count(tensor: torch.Tensor) -> bool:

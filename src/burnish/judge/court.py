@@ -4,8 +4,8 @@ import contextlib
 import functools
 import math
 import pickle
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from burnish.judge.turns import Turns
 from burnish.judge.verdict import Timing, Verdict
 from burnish.problem import fp8, memory, varying
 from burnish.problem.candidate import Candidate
-from burnish.problem.problem import Instance, Problem, blamed_on, files_read
+from burnish.problem.problem import Domain, Instance, Problem, blamed_on, files_read
 from burnish.problem.sizes import typical
 from burnish.runtime import binding
 from burnish.runtime.guards import Kernels
@@ -134,9 +134,14 @@ class Court:
                     graph = self.observe(graph)
                 except Exception as error:
                     graph, obstacle = None, f"the captured graph fails with {describe(error)}"
-            overrides = {**problem.settings.domains, **dict.fromkeys(self.constants, "fixed")}
+            overrides: dict[str, Domain] = {**problem.settings.domains, **dict.fromkeys(self.constants, "fixed")}
+            if graph is not None and not instance.from_backend and self._drifts(graph.at(), overrides, crowded):
+                graph, obstacle = (
+                    None,
+                    "the model's results change from call to call in a way that its graph cannot hold",
+                )
             eager = self.runner(None, baselines.FP8 if problem.settings.precision == "fp8" else baselines.EAGER)
-            self.whole = Case(graph and graph.at(), eager, self.tensors, self.state, instance.inputs, overrides)  # type: ignore[arg-type]
+            self.whole = Case(graph and graph.at(), eager, self.tensors, self.state, instance.inputs, overrides)
             self.whole.draws_weights, self.whole.give_way = not crowded, self.turns.give_way
 
         tf32 = (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)
@@ -150,7 +155,7 @@ class Court:
             "tf32": tf32[0],
             "holders": instance.holders,
             "sizes": varying.for_guards(instance.shapes),
-        }
+        } | ({"training": asdict(instance.training)} if instance.training else {})
         constants = {key: value.cpu() for key, value in self.constants.items()}
         self.found = Survey(graph, obstacle, interface, constants, tf32, tuple(sorted(files)), crowded)
 
@@ -167,6 +172,11 @@ class Court:
         if self.device != "cpu":
             ones = torch.ones(1, 8, 8, 8, device=self.device)
             torch.conv2d(ones @ ones, ones) if any(p.dim() > 2 for p in instance.model.parameters()) else ones @ ones
+
+    def _drifts(self, graph: Graph, overrides: Mapping[str, Domain], crowded: bool) -> bool:
+        case = Case(graph, runners.of_graph(graph), self.tensors, self.state, self.instance.inputs, overrides)
+        case.draws_weights = not crowded
+        return case.drifts(self.runner(None, baselines.EAGER))
 
     def _synchronize(self) -> None:
         if self.device != "cpu":
@@ -237,7 +247,7 @@ class Court:
         found = []
         for call in across.calls(self.found.graph, self.whole, self.instance.examples) if self.found.graph else ():
             with (
-                contextlib.suppress(*[BurnishError] * bool(self.instance.captured)),
+                contextlib.suppress(*[BurnishError] * self.instance.from_backend),
                 blamed_on(f"The model, with {call.name},", self.instance.file),
                 self.untimed(),
             ):

@@ -18,6 +18,7 @@ from burnish.errors import BurnishError, describe
 from burnish.problem.sizes import Range, ranges_in
 from burnish.problem.tensors import Meta
 from burnish.runtime import binding, trees
+from burnish.runtime.replay import Pass
 from burnish.torch_private import is_out_of_memory, pytree
 
 Precision = Literal["default", "tf32", "bf16", "fp16", "fp8"]
@@ -76,6 +77,8 @@ class Instance:
     shapes: tuple[tuple[int, ...], ...] = ()  # of the inputs, with the sizes that vary; may be empty if none does
     examples: Sequence[list[torch.Tensor]] = ()  # the inputs of further calls
     captured: Any = None  # what `capture` would return, if that is known already
+    from_backend: bool = False  # whether it is one of the backend's graphs, which Dynamo guards
+    training: Pass | None = None  # its part in a training step
 
     @property
     def sizes(self) -> tuple[Range, ...]:

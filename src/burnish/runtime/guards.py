@@ -9,7 +9,7 @@ import os
 import textwrap
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from . import binding, interpreter, trees
-from .replay import Replayer, Run
-from .watching import Watch
+from .replay import Pass, Replayer, Run
+from .watching import Sketcher, Watch, guard_on
 
 
 class FallbackWarning(UserWarning):
@@ -70,7 +70,9 @@ class Accelerator:
         self.mismatch: str | None = None
         self.packed: dict[torch.device, Any] = {}
         self.replayers: dict[torch.device, Replayer] = {}
-        self.admitted: dict[Any, tuple[torch.device, list[int]]] = {}  # with the order of the call's tensors
+        self.sketcher = Sketcher()
+        # For each kind of call: the guard on its tensors, their device, and their order among the plan's inputs.
+        self.admitted: dict[Any, tuple[Callable[..., bool], torch.device, list[int]]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         twin = copy.copy(self)
@@ -120,24 +122,27 @@ class Accelerator:
         facts: list[Any] = [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cuda", "cpu"))]
         given: list[torch.Tensor] = []
         try:
-            trees.sketch([args, kwargs], facts, given)
+            self.sketcher.add([args, kwargs], facts, given)
+            facts += [tensor.shape for tensor in given] if self.kernels.interface["sizes"] else []
         except TypeError:
             facts = []
-        if known := self.admitted.get(key := tuple(facts)):  # the usual call, which costs microseconds this way
-            device, order = known
+        known = self.admitted.get(key := tuple(facts))
+        if known and known[0](*given):  # the usual call, which costs microseconds this way
+            _, device, order = known
             inputs = [given[place] for place in order]
             return inputs, device, self._sharing(inputs)
         arguments = binding.by_name(self.names, args, kwargs)
         inputs = trees.tensors_in([arguments.get(name) for name in self.kernels.interface["inputs"]])
         device, reason = self._device(inputs), self._objection(arguments, inputs)
         places = {id(tensor): place for place, tensor in enumerate(given)}
-        if key and not reason and len(places) == len(given) and places.keys() == set(map(id, inputs)):
-            self.admitted[key] = device, [places[id(tensor)] for tensor in inputs]
+        plain = len(places) == len(given) and all(tensor.layout == torch.strided for tensor in given)
+        if key and not reason and plain and places.keys() == set(map(id, inputs)):
+            self.admitted[key] = guard_on(given), device, [places[id(tensor)] for tensor in inputs]
         return inputs, device, reason or self._sharing(inputs)
 
     def _sharing(self, inputs: list[torch.Tensor]) -> str | None:
         written = self.kernels.interface["written"]
-        storages = [tensor.untyped_storage().data_ptr() for tensor in inputs] if written else []
+        storages = [*map(torch.UntypedStorage.data_ptr, map(torch.Tensor.untyped_storage, inputs))] if written else []
         if len(set(storages)) < len(storages) and any(storages.count(storages[place]) > 1 for place in written):
             return "an input that the model writes to shares its memory with another"
         return None
@@ -216,7 +221,8 @@ class Accelerator:
         plan, written = self.kernels.plan, self.kernels.interface["written"]
         run = functools.partial(plan.run, self._packed(device), self.state)
         if getattr(plan, "REPLAY", False) and device.type == "cuda" and device in self.packed:
-            return self.replayers.setdefault(device, Replayer(run, written, list(self.state.values())))
+            training = Pass(**facts) if (facts := self.kernels.interface.get("training")) else None
+            return self.replayers.setdefault(device, Replayer(run, written, list(self.state.values()), training))
         return run
 
     def call(self, run: Run, inputs: list[torch.Tensor], device: torch.device, call: tuple[Any, Any]) -> Any:

@@ -14,7 +14,6 @@ from torch.utils import _pytree as pytree
 
 PLAIN = (bool, int, float, str, torch.dtype, type(None))
 MAX_DEPTH = 8
-_EXACT = frozenset([bool, int, str, torch.dtype, torch.device, type(None)])
 
 
 def has_attributes(value: Any) -> bool:
@@ -87,32 +86,6 @@ def signature(value: Any, shapes: Iterator[list[int]] | None = None) -> Any:
         if pytree.tree_is_leaf(value)
         else [type(value).__name__, signature(pytree.tree_leaves(value), shapes)]
     )
-
-
-def sketch(value: Any, facts: list[Any], tensors: list[torch.Tensor], depth: int = 0) -> None:
-    """In one quick pass, add its tensors, and facts that are equal only if the signatures and devices are. Raises
-    TypeError for a value that takes more care."""
-    kind = type(value)
-    if kind is torch.Tensor:
-        facts.append((value.shape, value.dtype, value.device, value.layout, value.requires_grad))
-        tensors.append(value)
-    elif kind is float:
-        facts.append(repr(value))
-    elif depth > MAX_DEPTH:
-        raise TypeError
-    elif kind in (list, tuple, dict):
-        facts.append((kind, *value) if kind is dict else (kind, len(value)))
-        for item in value.values() if kind is dict else value:
-            if type(item) in _EXACT:  # most are, and the call would take longer than this
-                facts += type(item), item
-            else:
-                sketch(item, facts, tensors, depth + 1)
-    else:
-        facts.append(kind)
-        before = len(tensors)
-        sketch(vars(value), facts, tensors, depth)
-        if len(tensors) == before or isinstance(value, (torch.Tensor, list, tuple, dict)):
-            raise TypeError
 
 
 def zeros_for(described: Any, device: torch.device) -> Iterator[torch.Tensor]:

@@ -1,11 +1,17 @@
-"""Noticing, on every call, that one of a model's thousands of attributes, hooks or parameters is another object."""
+"""Noticing, in microseconds, that a model or a call is not as it was."""
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch._C._dynamo.guards import dict_version
+import torch
+from torch._C._dynamo.guards import TensorGuards, dict_version
+
+from .trees import MAX_DEPTH
+
+MAX_REMEMBERED = 1024
+_EXACT = frozenset([bool, int, str, torch.dtype, torch.device, type(None)])
 
 
 class _Members:
@@ -37,3 +43,52 @@ class Watch:
                 return False
             self.versions = versions
         return not any(self.empty) and self.in_others.are_the_same()
+
+
+class Sketcher:
+    """Takes a call's arguments apart. A cache has an object for each layer, which is read only when it changes."""
+
+    def __init__(self) -> None:
+        self.flat: dict[int, tuple[str, list[str]]] = {}  # by a dict's version: its facts, and where its tensors are
+
+    def add(self, value: Any, facts: list[Any], tensors: list[torch.Tensor], depth: int = 0) -> None:
+        """Add its tensors, and facts that are equal only if the signatures are, given like tensors. Raises TypeError
+        for a value that takes more care."""
+        kind = type(value)
+        facts.append(kind)
+        if kind is torch.Tensor:
+            tensors.append(value)
+        elif kind in _EXACT:
+            facts.append(value)
+        elif kind is float:
+            facts.append(repr(value))
+        elif depth > MAX_DEPTH:
+            raise TypeError
+        elif kind in (list, tuple, dict):
+            facts.append((*value,) if kind is dict else len(value))
+            for item in value.values() if kind is dict else value:
+                self.add(item, facts, tensors, depth + 1)
+        elif known := self.flat.get(dict_version(own := vars(value))):
+            facts.append(known[0])
+            tensors += map(own.__getitem__, known[1])
+        elif isinstance(value, (torch.Tensor, list, tuple, dict)):
+            raise TypeError
+        else:
+            self._add_attributes(own, facts, tensors, depth)
+
+    def _add_attributes(self, own: dict[str, Any], facts: list[Any], tensors: list[torch.Tensor], depth: int) -> None:
+        inner, before = list[Any](), len(tensors)
+        self.add(own, inner, tensors, depth)
+        if len(tensors) == before:
+            raise TypeError
+        if {*map(type, own.values())} <= {*_EXACT, float, torch.Tensor}:
+            inner = [repr(inner)]
+            if len(self.flat) > MAX_REMEMBERED:
+                self.flat.clear()
+            self.flat[dict_version(own)] = inner[0], [name for name in own if type(own[name]) is torch.Tensor]
+        facts += inner
+
+
+def guard_on(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Says whether others have the shapes, layouts, dtypes and devices of these, and the same need of gradients."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

@@ -7,8 +7,10 @@ import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from burnish.errors import BurnishError
+from burnish.graph.attention import idle_seeds
 from burnish.graph.floor import work_of
 from burnish.graph.graph import Graph
 from burnish.graph.source import as_pytorch, through_torch_compile
@@ -188,7 +190,7 @@ def _decide(result: Result, judge: Judge, names: list[str], profiled: bool, grap
                 result.candidate, result.verdict = winner, verdict
             break
         result.notes.append(f"{name} was faster, but did not pass: {verdict.reason}.")
-    if graph and graph.devices == {"cuda"}:
+    if graph and _is_all_on_the_gpu(graph):
         with contextlib.suppress(WorkerFailure):
             winner = _replayed_if_faster(result, winner, first[name], graph, judge)
     result.winner = "plan" if isinstance(winner, Candidate) else winner  # type: ignore[assignment]
@@ -201,10 +203,17 @@ def _decide(result: Result, judge: Judge, names: list[str], profiled: bool, grap
             result.generated_share = sum(times[name] for name in times.keys() & ours) / (sum(times.values()) or 1)
 
 
+def _is_all_on_the_gpu(graph: Graph) -> bool:
+    idle = idle_seeds(graph)
+    return replace(graph, metas={name: own for name, own in graph.metas.items() if name not in idle}).devices == {
+        "cuda"
+    }
+
+
 def _replayed_if_faster(result: Result, winner: Contender, timing: Timing, graph: Graph, judge: Judge) -> Contender:
     """The same kernels from a CUDA graph, if that spares the host more than the copies cost. A baseline that won
     inside a graph needs this as much as a plan does, and becomes one."""
-    if not (timing.plain and timing.in_graph) or timing.plain < 1.3 * timing.in_graph:
+    if not (timing.plain and timing.in_graph) or timing.plain < 1.1 * timing.in_graph:
         return winner
     plan, verdict = winner, result.verdict
     if isinstance(plan, str):
