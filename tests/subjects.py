@@ -55,9 +55,7 @@ class Subject:
 
     @property
     def left_to_pytorch(self):
-        return [
-            step.op for step in self.layout.steps if hasattr(step, "op") and not step.is_view and step.op != "copy_"
-        ]
+        return [step.op for step in self.layout.calls if not step.is_view and step.op != "copy_"]
 
     @property
     def menus(self):

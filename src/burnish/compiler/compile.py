@@ -22,6 +22,7 @@ from burnish.compiler.wavefronts import lower_wavefronts
 from burnish.compiler.windows import sliding_axes
 from burnish.device.cards import Card
 from burnish.graph import expansions, layouts
+from burnish.graph.concatenation import cut_for_joining
 from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Graph, Names, Node, rename
 from burnish.graph.loops import LAYERS, Loop, find_loops
@@ -59,7 +60,7 @@ class Coverage:
 def regions_of(graph: Graph) -> Layout:
     graph = expansions.copied_for_readers(graph, Coverage(graph))
     coverage = Coverage(graph)
-    return cut(layouts.for_readers(cut(graph, coverage)), coverage)
+    return cut_for_joining(layouts.for_readers(cut(graph, coverage)), coverage)
 
 
 @dataclass(frozen=True)
@@ -225,5 +226,6 @@ def _safely_named(graph: Graph) -> Graph:
         graph,
         nodes=tuple(node.renamed(changes) for node in graph.nodes),
         outputs=rename(graph.outputs, changes | aliases),
+        placed=tuple(name for name in graph.placed if name not in changes),
         metas={changes.get(name, name): meta for name, meta in graph.metas.items()},
     )

@@ -151,6 +151,7 @@ class Graph:
     metas: Mapping[str, Meta] = field(default_factory=dict)  # of tensors whose shape does not depend on values
     sizes: tuple[Range, ...] = ()  # those that vary; shapes, arguments and outputs may be written in them
     lean: bool = False  # whether large weights are read as they lie, since memory is too dear for repacked copies
+    placed: tuple[str, ...] = ()  # outputs of a region, for which its caller may hand it the memory among the state
 
     @functools.cached_property
     def digest(self) -> str:

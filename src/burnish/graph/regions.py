@@ -44,11 +44,12 @@ class Layout:
     graph: Graph
     prepared: tuple[Node, ...]
     steps: tuple[Node | Region, ...]
+    joined: tuple[Node, ...] = ()  # the concatenations among them whose pieces are written in place
 
     @property
     def calls(self) -> list[Node]:
-        """Those that no region holds."""
-        return [step for step in self.steps if isinstance(step, Node)]
+        """Those that no region holds, and that are left to PyTorch."""
+        return [step for step in self.steps if isinstance(step, Node) and not any(step is own for own in self.joined)]
 
     @property
     def regions(self) -> list[Region]:
@@ -85,7 +86,7 @@ def _constant_nodes(graph: Graph) -> list[Node]:
 
     Only what is kept counts, so a weight may pass through fp32 on its way back to its own dtype.
     """
-    metas, visible = graph.metas, _aliases_of_outputs(graph)
+    metas, visible = graph.metas, aliases_of_outputs(graph)
     constant = _frequencies(graph)
     sources = {name: {name} for name in (*graph.weights, *(node.outputs[0] for node in constant)) if name in metas}
     kept = set(sources)
@@ -126,7 +127,7 @@ def _frequencies(graph: Graph) -> list[Node]:
     last bit many times over, so it had better be PyTorch's own."""
     chains: dict[str, list[Node]] = {}
     found: dict[int, Node] = {}
-    readers, visible = graph.readers(), _aliases_of_outputs(graph)
+    readers, visible = graph.readers(), aliases_of_outputs(graph)
     for node in graph.nodes if graph.weights else ():
         meta = graph.metas.get(node.outputs[0]) if node.is_pure and not node.varies else None
         private = all(name in chains and len(readers[name]) == 1 for name in node.reads)
@@ -137,7 +138,7 @@ def _frequencies(graph: Graph) -> list[Node]:
     return list(found.values())
 
 
-def _aliases_of_outputs(graph: Graph) -> set[str]:
+def aliases_of_outputs(graph: Graph) -> set[str]:
     """What the caller may write to, and so must be made anew on each call."""
     visible = set(names_in(graph.outputs))
     for node in reversed(graph.nodes):
@@ -269,5 +270,6 @@ def region_of(graph: Graph, nodes: list[Node], frozen: set[str], readers: dict[s
         metas={new: graph.metas[old] for old, new in own.items() if old in graph.metas},
         sizes=graph.sizes,
         lean=graph.lean,
+        placed=tuple(own[name] for name in results if name in graph.placed),
     )
     return Region(inner, {own[name]: name for name in (*reads, *results)}, tuple(nodes))

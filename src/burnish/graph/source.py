@@ -5,16 +5,18 @@ import inspect
 import json
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from burnish.graph import concatenation
 from burnish.graph.execute import last_reads
 from burnish.graph.graph import Graph, Node, Ref, names_in
 from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate
 from burnish.problem.sizes import names_in_code
+from burnish.problem.tensors import Meta
 from burnish.runtime import binding
 
 LINE_WIDTH = 120
@@ -119,15 +121,18 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     prepare.append("packed = {}")
     run: list[str] = []
     temporary = {name for step in steps for name in step.outputs}
+    joining = _Joining(graph, layout.joined)
     for step, dead in zip(steps, last_reads(steps, names_in(graph.outputs))):  # type: ignore[arg-type]
+        run += joining.before(step)
         if isinstance(step, Region):
             module, own = modules[step.graph.digest], f'packed["step_{len(regions)}"]'
             weights = ", ".join(f'"{name}": {_conformed(step, name)}' for name in step.graph.weights)
             prepare.append(f"{own} = {module}.prepare({{{weights}}})")
             regions.append(own)
-            run += _region_call(step, module, own)
-        else:
+            run += _region_call(step, module, own, joining.pieces_of(step))
+        elif not joining.wholes.intersection(step.outputs):
             run.append(statement(step, device))
+        run += joining.after(step)
         if step is not steps[-1] and (freed := [name for name in dead if name in temporary]):
             run.append(f"del {', '.join(freed)}")
     run.append(f"return {literal(graph.outputs)}")
@@ -153,6 +158,41 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     files = {module: chosen[key].source for key, module in modules.items()}
     knobs = {module: chosen[key].knobs for key, module in modules.items()}
     return Candidate(name=name, source=source, modules=files, knobs=knobs, rewrites=rewrites)
+
+
+class _Joining:
+    """The lines that put each piece of a concatenation in its place. Kernels are handed the place, and then the copy
+    does nothing."""
+
+    def __init__(self, graph: Graph, joined: Sequence[Node]) -> None:
+        self.metas, self.places = graph.metas, concatenation.places(graph, joined)
+        self.wholes, self.made = {node.outputs[0] for node in joined}, set[str]()
+
+    def pieces_of(self, step: Node | Region) -> list[str]:
+        return [name for name in step.outputs if name in self.places and name not in self.wholes]
+
+    def before(self, step: Node | Region) -> list[str]:
+        pieces = ((name, *self.places[name]) for name in self.pieces_of(step))
+        return [line for name, whole, place in pieces for line in (*self._making(whole), f"_{name} = {place}")]
+
+    def after(self, step: Node | Region) -> list[str]:
+        return [line for name in self.pieces_of(step) for line in (f"{name} = _{name}.copy_({name})", f"del _{name}")]
+
+    def _making(self, name: str) -> list[str]:
+        if name in self.made:
+            return []
+        self.made.add(name)
+        if name not in self.places:
+            return [f"{name} = {allocation(self.metas[name])}"]
+        whole, place = self.places[name]
+        return [*self._making(whole), f"{name} = {place}"]
+
+
+def allocation(meta: Meta) -> str:
+    options = f"dtype={meta.dtype}, device=device"
+    if meta.strides == Meta.dense(meta.shape, meta.dtype).strides:
+        return f"torch.empty({meta.shape}, {options})"
+    return f"torch.empty_strided({meta.shape}, {meta.strides}, {options})"
 
 
 def _with_copies_joined(steps: list[Node | Region], graph: Graph) -> list[Node | Region]:
@@ -186,7 +226,7 @@ def _conformed(region: Region, name: str) -> str:
     return f"conform({region.outer[name]}, {region.graph.metas[name].strides})"
 
 
-def _region_call(region: Region, module: str, packed: str) -> list[str]:
+def _region_call(region: Region, module: str, packed: str, pieces: Container[str]) -> list[str]:
     graph = region.graph
     where = next((node.module for node in region.nodes if node.module), "")
     lines = [f"# {region.label}" + (f", in {where!a}" if where else "")]
@@ -194,10 +234,10 @@ def _region_call(region: Region, module: str, packed: str) -> list[str]:
     for name in sorted(graph.written):
         lines.append(f"_{name} = {inputs[name]}")
         inputs[name] = f"_{name}"
-    hidden = ", ".join(f'"{own.name}": {own.name}' for own in graph.sizes if own.name not in graph.size_places)
-    lines.append(
-        assignment(region.outputs, f"{module}.run({packed}, {{{hidden}}}, [{', '.join(inputs.values())}])", True)
-    )
+    state = [f'"{own.name}": {own.name}' for own in graph.sizes if own.name not in graph.size_places]
+    state += [f'"{name}": _{outer}' for name, outer in zip(names_in(graph.outputs), region.outputs) if outer in pieces]
+    call = f"{module}.run({packed}, {{{', '.join(state)}}}, [{', '.join(inputs.values())}])"
+    lines.append(assignment(region.outputs, call, True))
     for name in sorted(graph.written):
         lines += [f"if {inputs[name]} is not {region.outer[name]}:", f"    {region.outer[name]}.copy_({inputs[name]})"]
     return lines

@@ -122,7 +122,7 @@ class Site:
 
         def alone(node: Node) -> Node | Region:
             fits = node.is_pure and not node.is_view and all(n in graph.metas for n in (*node.reads, *node.outputs))
-            return region_of(graph, [node], frozen, readers) if fits else node
+            return region_of(graph, [node], frozen, readers) if fits and node not in layout.joined else node
 
         return replace(layout, steps=tuple(alone(step) if isinstance(step, Node) else step for step in layout.steps))
 

@@ -9,7 +9,6 @@ from burnish.compiler.emit.tiles import Descriptor, Kernel
 from burnish.compiler.ir.expr import Tensor
 from burnish.graph import source
 from burnish.graph.graph import Graph, Node, names_in
-from burnish.problem.tensors import Meta
 from burnish.runtime import binding
 
 HostStep = Kernel | Node
@@ -81,7 +80,7 @@ def _steps(
             made = list(step.outputs)
         else:
             fresh = [tensor for tensor in dict.fromkeys(step.writes) if tensor.name not in exists]
-            lines += map(_allocation, fresh)
+            lines += (_allocation(tensor, tensor.name in graph.placed) for tensor in fresh)
             lines += _launch(step)
             made = [tensor.name for tensor in fresh]
         exists.update(made)
@@ -92,12 +91,9 @@ def _steps(
     return [f"device = {anchor}.device"] * any("device=device" in line for line in lines) + lines
 
 
-def _allocation(tensor: Tensor) -> str:
-    meta = tensor.meta
-    options = f"dtype={meta.dtype}, device=device"
-    if meta.strides == Meta.dense(meta.shape, meta.dtype).strides:
-        return f"{tensor.name} = torch.empty({meta.shape}, {options})"
-    return f"{tensor.name} = torch.empty_strided({meta.shape}, {meta.strides}, {options})"
+def _allocation(tensor: Tensor, is_placed: bool) -> str:
+    given = f'state["{tensor.name}"] if "{tensor.name}" in state else ' * is_placed
+    return f"{tensor.name} = {given}{source.allocation(tensor.meta)}"
 
 
 def _argument(argument: Tensor | Descriptor) -> str:

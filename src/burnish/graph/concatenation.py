@@ -1,0 +1,109 @@
+"""Concatenations that take no work, because the regions that make their pieces write each into its place."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from burnish.graph.floor import CONTRACTIONS
+from burnish.graph.graph import Graph, Node
+from burnish.graph.loops import LAYERS, find_loops
+from burnish.graph.regions import Layout, Region, aliases_of_outputs, cut
+from burnish.problem.tensors import Meta
+
+ALIGNMENT, MIN_RUN = 16, 32
+"""Bytes: where a piece may start, and how much of it must lie together."""
+
+
+def cut_for_joining(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
+    """Pieces get the strides of what they are joined into, which may be a piece in turn. A concatenation that is only
+    copied into another layout is made in that one."""
+    first, readers = cut(graph, compilable), graph.readers()
+    metas, joined, copies = dict(graph.metas), list[Node](), set[int]()
+    for node in reversed([*_worth_joining(first)]):
+        reader, *others = readers[whole := node.outputs[0]]
+        copy = reader if reader and reader.op in ("clone", "contiguous") and not others else None
+        meta = metas[copy.outputs[0] if copy else whole]
+        if _fits(replace(graph, metas=metas | {whole: meta}), node):
+            metas |= {whole: meta} | {name: _laid_in(node, meta, metas[name]) for name in node.reads}
+            joined.insert(0, node)
+            copies.add(id(copy))
+    if not joined:
+        return first
+    nodes = tuple(
+        Node(n.outputs, "torch.ops.aten.alias.default", n.args[:1]) if id(n) in copies else n for n in graph.nodes
+    )
+    graph = replace(graph, nodes=nodes, metas=metas, placed=tuple(name for node in joined for name in node.reads))
+    apart = set(map(id, joined))
+    return replace(cut(graph, lambda node: id(node) not in apart and compilable(node)), joined=tuple(joined))
+
+
+def places(graph: Graph, joined: Sequence[Node]) -> dict[str, tuple[str, str]]:
+    """For each piece, the whole that it is part of, and its place there as code."""
+    found = {}
+    for node in joined:
+        whole = node.outputs[0]
+        for name, dim, start, length in _spans(graph, node):
+            view = f"select({dim}, {start})" if node.op == "stack" else f"narrow({dim}, {start}, {length})"
+            found[name] = whole, f"{whole}.{view}"
+    return found
+
+
+def _spans(graph: Graph, node: Node) -> Iterator[tuple[str, int, int, int]]:
+    """Each piece, with the dimension, the start and the length of its place."""
+    dim, start = node.named["dim"] % len(graph.metas[node.outputs[0]].shape), 0
+    for piece in node.named["tensors"]:
+        length = 1 if node.op == "stack" else graph.metas[piece.name].shape[dim]
+        yield piece.name, dim, start, length
+        start += length
+
+
+def _laid_in(node: Node, whole: Meta, piece: Meta) -> Meta:
+    dim = node.named["dim"] % len(whole.shape)
+    return replace(piece, strides=whole.strides[:dim] + whole.strides[dim + (node.op == "stack") :])
+
+
+def _worth_joining(layout: Layout) -> Iterator[Node]:
+    """Those whose pieces are stored in any case: they come from several regions, or are too many for one kernel."""
+    graph, regions = layout.graph, layout.regions
+    if any("as_strided" in node.op or node.target.endswith("view.dtype") for node in graph.nodes):
+        return  # they would see the new strides
+    home = {name: region for region in regions for node in region.nodes if not node.is_view for name in node.outputs}
+    taken, producers, calls = aliases_of_outputs(graph), graph.producers(), set(map(id, layout.calls))
+    wholes: set[str] = set()
+    for node in graph.nodes:
+        if node.op not in ("cat", "stack") or not _fits(graph, node) or taken.intersection(node.reads):
+            continue
+        own = home.get(node.outputs[0])
+        if not (own or id(node) in calls) or any(producers[name].writes for name in node.reads if name in home):
+            continue
+        if any(
+            producers[name].op == "clone" and producers[name].reads[0] in wholes for name in node.reads if name in home
+        ):
+            continue  # that piece may become a view
+        if not all(name in home or name in wholes for name in node.reads):
+            continue
+        makers = {id(region): region for name in node.reads if (region := home.get(name)) and name not in wholes}
+        stored = own is None or bool(wholes.intersection(node.reads)) or len(makers) > 1
+        if stored and all(map(_is_plain, [*makers.values(), *filter(None, [own])])):
+            taken.update(node.reads)
+            wholes.add(node.outputs[0])
+            yield node
+
+
+def _is_plain(region: Region) -> bool:
+    """A loop or a chain of products would rather keep its values to itself."""
+    nodes = region.graph.nodes
+    chained = sum(node.op in CONTRACTIONS for node in nodes) > 1
+    return not (chained or nodes[-1].op in LAYERS or any(find_loops(region.graph, nodes)))
+
+
+def _fits(graph: Graph, node: Node) -> bool:
+    names = [piece.name for piece in node.named["tensors"]]
+    if len(set(names)) < len(names) or not all(name in graph.metas for name in (*names, *node.outputs)):
+        return False
+    whole, pieces = graph.metas[node.outputs[0]], [graph.metas[name] for name in names]
+    if whole.varies or any(piece.dtype != whole.dtype or piece.varies or not piece.numel for piece in pieces):
+        return False
+    spans = [
+        [count * whole.strides[dim] * whole.dtype.itemsize for count in own] for _, dim, *own in _spans(graph, node)
+    ]
+    return all(start % ALIGNMENT == 0 and length % ALIGNMENT == 0 and length >= MIN_RUN for start, length in spans)
