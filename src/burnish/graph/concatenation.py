@@ -36,15 +36,36 @@ def cut_for_joining(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     return replace(cut(graph, lambda node: id(node) not in apart and compilable(node)), joined=tuple(joined))
 
 
-def places(graph: Graph, joined: Sequence[Node]) -> dict[str, tuple[str, str]]:
-    """For each piece, the whole that it is part of, and its place there as code."""
-    found = {}
-    for node in joined:
-        whole = node.outputs[0]
-        for name, dim, start, length in _spans(graph, node):
-            view = f"select({dim}, {start})" if node.op == "stack" else f"narrow({dim}, {start}, {length})"
-            found[name] = whole, f"{whole}.{view}"
-    return found
+class Joining:
+    """The lines that put each piece of a concatenation in its place. Kernels are handed the place, and then the copy
+    does nothing."""
+
+    def __init__(self, graph: Graph, joined: Sequence[Node]) -> None:
+        self.metas, self.wholes, self.made = graph.metas, {node.outputs[0] for node in joined}, set[str]()
+        self.places: dict[str, tuple[str, str]] = {}  # for each piece: its whole, and its place there as code
+        for node in joined:
+            for name, dim, start, length in _spans(graph, node):
+                view = f"select({dim}, {start})" if node.op == "stack" else f"narrow({dim}, {start}, {length})"
+                self.places[name] = node.outputs[0], f"{node.outputs[0]}.{view}"
+
+    def pieces_of(self, step: Node | Region) -> list[str]:
+        return [name for name in step.outputs if name in self.places and name not in self.wholes]
+
+    def before(self, step: Node | Region) -> list[str]:
+        pieces = ((name, *self.places[name]) for name in self.pieces_of(step))
+        return [line for name, whole, place in pieces for line in (*self._making(whole), f"_{name} = {place}")]
+
+    def after(self, step: Node | Region) -> list[str]:
+        return [line for name in self.pieces_of(step) for line in (f"{name} = _{name}.copy_({name})", f"del _{name}")]
+
+    def _making(self, name: str) -> list[str]:
+        if name in self.made:
+            return []
+        self.made.add(name)
+        if name not in self.places:
+            return [f"{name} = {self.metas[name].allocation}"]
+        whole, place = self.places[name]
+        return [*self._making(whole), f"{name} = {place}"]
 
 
 def _spans(graph: Graph, node: Node) -> Iterator[tuple[str, int, int, int]]:

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 
-from burnish.graph import concatenation
+from burnish.graph.concatenation import Joining
 from burnish.graph.execute import last_reads
 from burnish.graph.graph import Graph, Node, Ref, names_in
 from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate
 from burnish.problem.sizes import names_in_code
-from burnish.problem.tensors import Meta
 from burnish.runtime import binding
 
 LINE_WIDTH = 120
@@ -121,7 +120,7 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     prepare.append("packed = {}")
     run: list[str] = []
     temporary = {name for step in steps for name in step.outputs}
-    joining = _Joining(graph, layout.joined)
+    joining = Joining(graph, layout.joined)
     for step, dead in zip(steps, last_reads(steps, names_in(graph.outputs))):  # type: ignore[arg-type]
         run += joining.before(step)
         if isinstance(step, Region):
@@ -158,41 +157,6 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     files = {module: chosen[key].source for key, module in modules.items()}
     knobs = {module: chosen[key].knobs for key, module in modules.items()}
     return Candidate(name=name, source=source, modules=files, knobs=knobs, rewrites=rewrites)
-
-
-class _Joining:
-    """The lines that put each piece of a concatenation in its place. Kernels are handed the place, and then the copy
-    does nothing."""
-
-    def __init__(self, graph: Graph, joined: Sequence[Node]) -> None:
-        self.metas, self.places = graph.metas, concatenation.places(graph, joined)
-        self.wholes, self.made = {node.outputs[0] for node in joined}, set[str]()
-
-    def pieces_of(self, step: Node | Region) -> list[str]:
-        return [name for name in step.outputs if name in self.places and name not in self.wholes]
-
-    def before(self, step: Node | Region) -> list[str]:
-        pieces = ((name, *self.places[name]) for name in self.pieces_of(step))
-        return [line for name, whole, place in pieces for line in (*self._making(whole), f"_{name} = {place}")]
-
-    def after(self, step: Node | Region) -> list[str]:
-        return [line for name in self.pieces_of(step) for line in (f"{name} = _{name}.copy_({name})", f"del _{name}")]
-
-    def _making(self, name: str) -> list[str]:
-        if name in self.made:
-            return []
-        self.made.add(name)
-        if name not in self.places:
-            return [f"{name} = {allocation(self.metas[name])}"]
-        whole, place = self.places[name]
-        return [*self._making(whole), f"{name} = {place}"]
-
-
-def allocation(meta: Meta) -> str:
-    options = f"dtype={meta.dtype}, device=device"
-    if meta.strides == Meta.dense(meta.shape, meta.dtype).strides:
-        return f"torch.empty({meta.shape}, {options})"
-    return f"torch.empty_strided({meta.shape}, {meta.strides}, {options})"
 
 
 def _with_copies_joined(steps: list[Node | Region], graph: Graph) -> list[Node | Region]:

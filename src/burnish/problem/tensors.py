@@ -67,6 +67,14 @@ class Meta:
         fixed = self.resized(typical)
         return torch.empty_strided(fixed.shape, fixed.strides, dtype=self.dtype, device=device)
 
+    @property
+    def allocation(self) -> str:
+        """The code that makes such a tensor on `device`."""
+        options = f"dtype={self.dtype}, device=device"
+        if self.strides == Meta.dense(self.shape, self.dtype).strides:
+            return f"torch.empty({self.shape}, {options})"
+        return f"torch.empty_strided({self.shape}, {self.strides}, {options})"
+
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")
         return f"{_SHORT.get(name, name)}{list(self.shape)}"

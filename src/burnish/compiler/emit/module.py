@@ -93,7 +93,7 @@ def _steps(
 
 def _allocation(tensor: Tensor, is_placed: bool) -> str:
     given = f'state["{tensor.name}"] if "{tensor.name}" in state else ' * is_placed
-    return f"{tensor.name} = {given}{source.allocation(tensor.meta)}"
+    return f"{tensor.name} = {given}{tensor.meta.allocation}"
 
 
 def _argument(argument: Tensor | Descriptor) -> str:
