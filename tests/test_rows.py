@@ -44,6 +44,8 @@ ONE_KERNEL = {
     "any": lambda: (lambda x: ((x > 2).any(1), (x < 2).all(1), (x > 0).sum(1)), randn(70, 40)),
     "cumsum": lambda: (lambda x: x.cumsum(1) * 2, randn(9, 130)),
     "cumprod down": lambda: (lambda x: (1 + x / 9).cumprod(0), randn(19, 70)),
+    "cumsum from the end": lambda: (lambda x: x.flip(1).cumsum(1).flip(1), randn(9, 130)),
+    "softmax, flipped": lambda: (lambda x: x.softmax(2).flip(0, 2) + x, randn(3, 5, 40)),
     "cumsum of softmax": lambda: (lambda x: x.softmax(1).cumsum(1), randn(9, 50)),
     "cat and pad": lambda: (
         lambda x, y: F.pad(torch.cat([x.exp(), y], 1), (2, 1, 0, 3), value=2.0),

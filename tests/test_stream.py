@@ -183,3 +183,9 @@ def test_random_streams(seed):
     inputs = (randn(2, *size).to(dtype) for size in ((rows, depth), (keys + 10, depth), (keys + 10, width)))
     subject = Subject(lambda q, k, v: after(weigh(score(q @ k.mT)) @ v), *inputs)
     subject.assert_right(subject.tuned(lambda _, menu: choose([*menu.seeds, *menu.neighbours]), Form(streams=True)))
+
+
+def test_very_wide_heads_are_taken_only_with_few_keys():
+    few, many = (Subject(F.scaled_dot_product_attention, randn(2, 20, 300), *randn(2, 2, n, 300)) for n in (24, 700))
+    assert many.left_to_pytorch and not few.left_to_pytorch
+    few.assert_right(few.first())

@@ -36,6 +36,8 @@ class Member:
 
 
 class Group(abc.ABC):
+    can_flip = False  # whether it can store a member in reverse order
+
     def __init__(self, narrowed: frozenset[Tensor]) -> None:
         """Readers within the group see the `narrowed` members rounded, as later kernels will."""
         self.members: dict[Tensor, Member] = {}
@@ -109,13 +111,15 @@ class Group(abc.ABC):
         """Match axes through a load that visits each element of a member once."""
         shape = load.tensor.shape
         wanted, held = flatten(load.indices, shape), flatten(self.members[load.tensor].place.indices, shape)
-        values, reach = [], 1
-        for atom, scale in sorted(wanted.terms, key=lambda term: term[1]):
-            if (piece := as_piece(atom)) is None or scale != reach:
+        values, reach, start = [], 1, 0
+        for atom, scale in sorted(wanted.terms, key=lambda term: term[1] if term[1] > 0 else -term[1]):
+            flips = scale == -reach and self.can_flip and stage.reduction is None
+            if (piece := as_piece(atom)) is None or not (flips or scale == reach):
                 return None
-            values.append((piece, held // scale % piece.extent))
-            reach *= piece.extent
-        if wanted.constant or reach != math.prod(shape):
+            value = held // reach % piece.extent
+            values.append((piece, value * -1 + (piece.extent - 1) if flips else value))
+            start, reach = start + flips * reach * (piece.extent - 1), reach * piece.extent
+        if wanted.constant != start or reach != math.prod(shape):
             return None
         axes, gaps = domain_of(stage), []
         for axis in axes:
@@ -167,6 +171,8 @@ def reduced_axes(stage: Stage, mapping: Mapped) -> frozenset[Axis] | None:
 
 class RowsGroup(Group):
     """Independent rows. Within a row, work runs along a column axis: there is one for each length."""
+
+    can_flip = True
 
     def __init__(self, row: Axis, narrowed: frozenset[Tensor], split: int | None) -> None:
         """`split` is the length of the columns that several programs share, if any do."""

@@ -7,6 +7,7 @@ import torch
 from burnish.compiler.lowering.context import DECOMPOSITIONS, Unsupported
 
 MAX_HEAD = 256
+"""With wider heads the scores are stored, and so must take little more room than the queries."""
 
 
 def _attention(
@@ -20,8 +21,8 @@ def _attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     """PyTorch's own decomposition takes the products in fp32."""
-    if dropout_p or max(query.shape[-1], value.shape[-1]) > MAX_HEAD:
-        raise Unsupported("attention with dropout, or with very wide heads")
+    if dropout_p or (max(query.shape[-1], value.shape[-1]) > MAX_HEAD and key.shape[-2] > 2 * query.shape[-1]):
+        raise Unsupported("attention with dropout, or with very wide heads and many keys")
     if enable_gqa:
         key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
