@@ -207,3 +207,19 @@ def test_bad_input(monkeypatch):
         burnish.optimize(torch.relu, torch.ones(3), precision="low")
     with pytest.raises(burnish.BurnishError, match="shapes cannot be multiplied"), warnings.catch_warnings():
         burnish.optimize(nn.Linear(4, 4), torch.ones(2, 3))
+
+
+def test_the_callers_defaults_for_new_tensors_count():
+    def model(x):
+        return (x + torch.ones(64) * torch.arange(64) / 8).softmax(-1)
+
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device(DEVICE):
+            fast = burnish.optimize(model, x := torch.randn(16, 64), strict=True, budget=10, **UNTIMED)
+            assert burnish.result_of(fast).candidate
+            torch.testing.assert_close(fast(x), model(x), atol=0.01, rtol=0.05)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with pytest.raises(burnish.FallbackError, match="default dtype"):
+        fast(x)

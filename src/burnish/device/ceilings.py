@@ -19,7 +19,7 @@ class Ceilings(BaseModel):
 
 def measure(device: str) -> Ceilings:
     gpu = device != "cpu"
-    source = torch.rand(2**26 if gpu else 2**24, device=device)
+    source = torch.rand(2**26 if gpu else 2**24, dtype=torch.float32, device=device)
     destination = torch.empty_like(source)
     bandwidth = 2 * source.nbytes / _fastest(lambda: destination.copy_(source), device)
 

@@ -167,6 +167,16 @@ class Graph:
         return {self.metas[name].device for name in self.names() if name in self.metas and name not in self.weights}
 
     @property
+    def takes_default_dtype(self) -> bool:
+        """Whether some call makes floats out of none, and is not told of which kind."""
+
+        def floats(names: Iterable[str]) -> bool:
+            return any(name in self.metas and self.metas[name].dtype.is_floating_point for name in names)
+
+        made = (node for node in self.nodes if floats(node.outputs) and not floats(node.reads))
+        return any(not any(isinstance(own, torch.dtype) for own in (*n.args, *n.kwargs.values())) for n in made)
+
+    @property
     def arguments(self) -> tuple[dict[str, Meta], dict[str, Meta | int], list[Meta]]:
         """The weights, state and inputs that a candidate for it is given."""
         weights, state = ({key: self.metas[name] for name, key in own.items()} for own in (self.weights, self.state))

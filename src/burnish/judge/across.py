@@ -93,6 +93,6 @@ def _resized(graph: Graph, example: Sequence[torch.Tensor], paddings: Mapping[st
 
 def _mask(shape: Sequence[int], padding: str) -> torch.Tensor:
     rows, length = shape
-    kept = torch.randint(1, length + 1, (rows, 1), generator=torch.Generator().manual_seed(0))
-    mask = torch.arange(length) < (length if padding == "no" else kept)
+    kept = torch.randint(1, length + 1, (rows, 1), generator=torch.Generator().manual_seed(0), device="cpu")
+    mask = torch.arange(length, device="cpu") < (length if padding == "no" else kept)
     return mask.flip(-1) if padding == "left" else mask

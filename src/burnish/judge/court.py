@@ -153,6 +153,7 @@ class Court:
             "card": card.name if card else "the CPU",
             "capability": list(card.capability) if card else None,
             "tf32": tf32[0],
+            "default_dtype": str(torch.get_default_dtype()) if graph and graph.takes_default_dtype else None,
             "holders": instance.holders,
             "sizes": varying.for_guards(instance.shapes),
         } | ({"training": asdict(instance.training)} if instance.training else {})

@@ -81,10 +81,11 @@ def of_plan(instance: Instance, state: Sequence[str], kernels: Kernels) -> Runne
         def forward(inputs: list[torch.Tensor]) -> Any:
             args, kwargs = instance.arguments(inputs)
             if accelerator.output_spec is None:  # this call only shows how the results are nested
-                spare_args, spare_kwargs = instance.arguments([tensor.clone() for tensor in inputs])
                 spare = copy.deepcopy(instance.model) if state else instance.model
                 with torch.random.fork_rng():
-                    accelerator.output_spec = pytree.tree_structure(spare(*spare_args, **spare_kwargs))
+                    accelerator.output_spec = pytree.tree_structure(
+                        instance.call([own.clone() for own in inputs], spare)
+                    )
             result = instance.naming_holders(fast)(*args, **kwargs)
             if accelerator.fallbacks:
                 raise RuntimeError(f"the call fell back to the original, which tests nothing: {accelerator.reason}")

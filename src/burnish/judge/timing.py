@@ -1,6 +1,7 @@
 """Timing: from a cold cache, with the contenders taking turns so that drift and throttling hit all alike."""
 
 import functools
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -60,8 +61,8 @@ class Race:
         self.clock(calls)
         rounds = min(max(int(seconds / (time.perf_counter() - start)), MIN_ROUNDS), most)
         # The order changes each round: what ran just before sets the clock speed that a call starts at.
-        generator = torch.Generator().manual_seed(0)
-        order = [place for _ in range(rounds) for place in torch.randperm(len(calls), generator=generator).tolist()]
+        rng = random.Random(0)
+        order = [place for _ in range(rounds) for place in rng.sample(range(len(calls)), len(calls))]
         samples: list[list[float]] = [[] for _ in calls]
         for place, sample in zip(order, self.clock([calls[place] for place in order])):
             samples[place].append(sample)

@@ -40,6 +40,9 @@ class Settings:
     tf32_convolutions: bool = True  # PyTorch's default
     domains: Mapping[str, Domain] = field(default_factory=dict)
     inplace: bool = False  # whether the result takes the weights over, and so should keep no second copy of them
+    # The caller's defaults for new tensors. A graph shows what follows from them, so they are no part of any key.
+    default_dtype: torch.dtype = field(default=torch.float32, repr=False)
+    makes_on_device: bool = field(default=False, repr=False)
 
     @property
     def anywhere(self) -> "Settings":
@@ -47,7 +50,8 @@ class Settings:
         return replace(self, device=self.device.partition(":")[0])
 
     def apply(self) -> None:
-        """Set this process's seed and precision flags."""
+        """Set this process's seed, default dtype and precision flags."""
+        torch.set_default_dtype(self.default_dtype)
         torch.manual_seed(0)
         torch.backends.cuda.matmul.allow_tf32 = self.precision != "default"
         torch.backends.cudnn.allow_tf32 = self.tf32_convolutions
@@ -115,6 +119,8 @@ class Instance:
         """Run the model, or a stand-in for it, at the problem's precision. Results keep the model's own dtype."""
         args, kwargs = self.arguments(inputs)
         model = self.naming_holders(self.model if model is None else model)
+        if self.settings.makes_on_device:
+            model = functools.partial(_with_default_device, self.settings.device, model)
         if (half := _AUTOCAST.get(self.settings.precision)) is None:
             return model(*args, **kwargs)
         with torch.autocast(torch.device(self.settings.device).type, half, cache_enabled=False):
@@ -122,6 +128,11 @@ class Instance:
         if any(tensor.dtype == half for tensor in (*inputs, *self.model.parameters())):
             return result
         return pytree.tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == half else t, result)
+
+
+def _with_default_device(device: str, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.device(device):
+        return model(*args, **kwargs)
 
 
 @dataclass(frozen=True, kw_only=True)

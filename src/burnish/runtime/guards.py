@@ -120,6 +120,7 @@ class Accelerator:
     ) -> tuple[list[torch.Tensor], torch.device, str | None]:
         """A call's input tensors and their device; and why it must go to the original, if it must."""
         facts: list[Any] = [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cuda", "cpu"))]
+        facts.append(torch.get_default_dtype())
         given: list[torch.Tensor] = []
         try:
             self.sketcher.add([args, kwargs], facts, given)
@@ -162,6 +163,11 @@ class Accelerator:
             return "the tensors are on several devices"
         if torch.is_autocast_enabled(device.type):
             return "autocast is on"
+        if (verified := self.kernels.interface.get("default_dtype")) not in (
+            None,
+            now := str(torch.get_default_dtype()),
+        ):
+            return f"the default dtype is {now}, but {verified} was verified"
         return None
 
     def _other_inputs(self, arguments: dict[str, Any], inputs: list[torch.Tensor]) -> str | None:

@@ -81,4 +81,6 @@ def settings_for(model: nn.Module, inputs: Any, precision: Precision, domains: M
         precision="tf32" if allowed else precision,
         tf32_convolutions=torch.backends.cudnn.allow_tf32,
         domains=dict(domains),
+        default_dtype=torch.get_default_dtype(),
+        makes_on_device=device != "cpu" and torch.get_default_device().type != "cpu",
     )
