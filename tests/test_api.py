@@ -223,3 +223,16 @@ def test_the_callers_defaults_for_new_tensors_count():
         torch.set_default_dtype(torch.float32)
     with pytest.raises(burnish.FallbackError, match="default dtype"):
         fast(x)
+
+
+@pytest.mark.slow
+def test_the_callers_flags_are_read_in_any_spelling_and_deterministic_sums_stay_so(monkeypatch, request):
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
+    inputs = torch.randn(3000, 64, device=DEVICE), torch.randint(9, (3000,), device=DEVICE)
+    with torch.autocast(torch.device(DEVICE).type):
+        fast = burnish.optimize(lambda x, at: x[:9].index_add(0, at, x.sin()) @ x[:64], *inputs, budget=10, **UNTIMED)
+    fast(*inputs)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    with pytest.warns(burnish.FallbackWarning, match="deterministic"):
+        fast(*inputs)

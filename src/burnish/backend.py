@@ -189,7 +189,7 @@ class _Tuned:
         result = search(f"the {self.kind} graph", instance, key, self.options)
         outcomes.append(Outcome(self.kind, result))
         kernels = kernels_of(result)
-        if kernels and kernels.runs_on(device):
+        if kernels and kernels.runs_on(device) and not kernels.is_too_random():
             run = module.unguarded(model, kernels, device)
             return lambda inputs: run(tensors_of(inputs))
         return None if result.winner == "torch.compile" else lambda inputs: function(*tensors_of(inputs))

@@ -86,7 +86,8 @@ def capture(instance: Instance) -> Captured:
     inputs, varying = _for_export(instance)
     notes: list[tuple[str, set[str]]] = []
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        outside_autocast = torch.autocast(torch.device(instance.settings.device).type, enabled=False)
+        with warnings.catch_warnings(), torch.no_grad(), outside_autocast:
             warnings.simplefilter("ignore")
             # An empty table makes the graph functional and keeps operators such as attention whole.
             call = _Call(instance, lambda nesting, replaced: notes.append((nesting, replaced)))

@@ -153,8 +153,9 @@ def plan(layout: Layout, chosen: Mapping[str, Candidate], name: str, rewrites: t
     imports = [f"import {module}" for module in ("math", "operator") if f"= {module}." in text] + ["import torch"]
     imports += ["", f"from . import {', '.join(modules.values())}"] if modules else []
     header = '"""The whole model: `prepare` runs once on the weights, and `run` on each call."""'
-    source = "\n".join([header, "", *imports, "", "aten = torch.ops.aten", "", "", text, ""])
     files = {module: chosen[key].source for key, module in modules.items()}
+    atomic = ["ATOMIC = True  # some sums have no fixed order"] * any(chosen[key].adds_atomically for key in modules)
+    source = "\n".join([header, "", *imports, "", "aten = torch.ops.aten", *atomic, "", "", text, ""])
     knobs = {module: chosen[key].knobs for key, module in modules.items()}
     return Candidate(name=name, source=source, modules=files, knobs=knobs, rewrites=rewrites)
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import linecache
+import re
 import sys
 import types
 from typing import Any
@@ -41,6 +42,13 @@ class Candidate(BaseModel):
     def launches(self) -> int:
         """Of Triton kernels, as they stand in `run`."""
         return self.source.rpartition("def run(")[2].count(",)](")
+
+    @property
+    def adds_atomically(self) -> bool:
+        """But for the counter with which the compiler's programs wait for each other."""
+        return any(
+            re.search(r"atomic_?[aA]dd\((?!counter_ptr)", text) for text in (self.source, *self.modules.values())
+        )
 
     def followed_by(self, code: str, name: str | None = None) -> "Candidate":
         changes = {"source": f"{self.source}\n\n{code}\n", "name": name or self.name}

@@ -41,6 +41,9 @@ class Kernels:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Kernels":
         return self
 
+    def is_too_random(self) -> bool:
+        return getattr(self.plan, "ATOMIC", False) and torch.are_deterministic_algorithms_enabled()
+
     def runs_on(self, device: torch.device) -> bool:
         if self.interface["device"] == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
             interpreter.repair()
@@ -120,7 +123,7 @@ class Accelerator:
     ) -> tuple[list[torch.Tensor], torch.device, str | None]:
         """A call's input tensors and their device; and why it must go to the original, if it must."""
         facts: list[Any] = [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cuda", "cpu"))]
-        facts.append(torch.get_default_dtype())
+        facts += torch.get_default_dtype(), self.kernels.is_too_random()
         given: list[torch.Tensor] = []
         try:
             self.sketcher.add([args, kwargs], facts, given)
@@ -163,6 +166,8 @@ class Accelerator:
             return "the tensors are on several devices"
         if torch.is_autocast_enabled(device.type):
             return "autocast is on"
+        if self.kernels.is_too_random():
+            return "deterministic algorithms are asked for, and the kernels add in no fixed order"
         if (verified := self.kernels.interface.get("default_dtype")) not in (
             None,
             now := str(torch.get_default_dtype()),
@@ -204,7 +209,7 @@ class Accelerator:
                 modes.enter_context(torch.no_grad())
             if device.type == "cuda" and device.index != torch.cuda.current_device():
                 modes.enter_context(torch.cuda.device(device))
-            if self.kernels.interface["tf32"] and not torch.backends.cuda.matmul.allow_tf32:
+            if self.kernels.interface["tf32"] and torch.backends.cuda.matmul.fp32_precision != "tf32":
                 modes.enter_context(_tf32_products())
             yield
 
@@ -267,8 +272,9 @@ class Accelerator:
 
 @contextlib.contextmanager
 def _tf32_products() -> Iterator[None]:
-    torch.backends.cuda.matmul.allow_tf32 = True
+    flags = torch.backends.cuda.matmul
+    before, flags.allow_tf32 = flags.fp32_precision, True
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = False
+        flags.allow_tf32, flags.fp32_precision = False, before

@@ -75,11 +75,12 @@ def settings_for(model: nn.Module, inputs: Any, precision: Precision, domains: M
     if len(devices) > 1:
         raise BurnishError(f"The model and its inputs must be on one device, but are on {' and '.join(devices)}.")
     device = choose_device(devices[0] if devices else "cpu")
-    allowed = device != "cpu" and torch.backends.cuda.matmul.allow_tf32 and precision == "default"
+    cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` raises once the newer flags have been set
+    allowed = device != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32" and precision == "default"
     return Settings(
         device=device,
         precision="tf32" if allowed else precision,
-        tf32_convolutions=torch.backends.cudnn.allow_tf32,
+        tf32_convolutions=cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32",
         domains=dict(domains),
         default_dtype=torch.get_default_dtype(),
         makes_on_device=device != "cpu" and torch.get_default_device().type != "cpu",
