@@ -12,6 +12,8 @@ import torch
 from commands import NO_CPP, environment, write
 from subjects import DEVICE
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import burnish
 from burnish.runtime import binding
@@ -127,6 +129,32 @@ def test_an_input_that_needs_gradients_gets_them(pair):
     with pytest.warns(burnish.FallbackWarning, match="gradients"):
         pair[1](x.requires_grad_(), extras, **kwargs)["pair"].second.backward()
     assert x.grad.abs().sum() > 0
+
+
+def tangent(call, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(call(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def hooked(call, x):
+    with nn.modules.module.register_module_forward_hook(lambda own, _, y: y * 2 if type(own) is nn.Linear else y):
+        return call(x)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [tangent, hooked, lambda call, x: make_fx(lambda x: call(x))(x)(x * 2), lambda call, x: call(torch._neg_view(x))],
+)
+def test_what_follows_pytorchs_own_calls_gets_the_original(pair, way):
+    (x, extras), kwargs = example()
+    with pytest.warns(burnish.FallbackWarning):
+        expected, got = (way(lambda x, own=own: own(x, extras, **kwargs)["pair"].first, x) for own in pair)
+    torch.testing.assert_close(got, expected)
+
+
+def test_within_a_compiled_function_it_still_runs_its_kernels(pair):
+    assert_agree(pair[0], torch.compile(lambda *args, **kwargs: pair[1](*args, **kwargs), backend="eager"))
+    assert not burnish.fallbacks(pair[1])
 
 
 def test_pickled_it_is_the_original_again(pair):

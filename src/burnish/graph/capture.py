@@ -83,6 +83,9 @@ class _Call(nn.Module):
 def capture(instance: Instance) -> Captured:
     if instance.captured:
         return instance.captured
+    own = binding.named_tensors(instance.model)
+    if any(map(trees.is_special, (*instance.inputs, *own.values()))):
+        raise NotCapturable("a weight or an input is of a tensor subclass that has operators of its own")
     inputs, varying = _for_export(instance)
     notes: list[tuple[str, set[str]]] = []
     try:
@@ -98,7 +101,6 @@ def capture(instance: Instance) -> Captured:
     given = program.graph.find_nodes(op="placeholder")[len(program.graph_signature.input_specs) - len(inputs) :]
     pairs = (pair for node, shape in zip(given, instance.shapes) for pair in zip(node.meta["val"].shape, shape))
     reader = _Reader(program.graph_module, Names(), {str(symbol): size for symbol, size in pairs})
-    own = binding.named_tensors(instance.model)
     arguments = binding.by_name(binding.positional_names(instance.model), instance.args, instance.kwargs)
     hints = iter(name for name, value in arguments.items() for _ in trees.tensors_in(value))
     input_names, weights, constants, by_target = [], {}, {}, {}

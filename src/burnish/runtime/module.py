@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from . import binding, trees
 from .guards import Accelerator, Kernels
 from .replay import Run
+from .watching import onlooker
 
 
 def disabled() -> bool:
@@ -23,7 +24,12 @@ def disabled() -> bool:
 def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a graph break, around the kernels
+            return hidden(self, *args, **kwargs)
         fast: Accelerator = self._accelerator
+        if reason := onlooker():
+            fast.fall_back(reason)
+            return original.forward(self, *args, **kwargs)
         with fast.lock:
             fast.refresh(self)
             inputs, device, reason = fast.admit(args, kwargs)
@@ -36,6 +42,8 @@ def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
         if not reason:  # a class of the user's own cannot be named in a file, so the first call shows it
             fast.output_spec = pytree.tree_structure(result)
         return result
+
+    hidden = torch._disable_dynamo(forward)
 
     def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._accelerator.forget()  # tensors made in inference mode keep no version to compare

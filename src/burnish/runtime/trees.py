@@ -59,6 +59,11 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return pytree.tree_map(mapped, tree)
 
 
+def is_special(tensor: torch.Tensor) -> bool:
+    """Whether its values are other than what its memory holds, as those of a quantised or sharded one are."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg()
+
+
 def stand_in(number: int) -> str:
     """What a plan returns where the model returns one of the holders that it was given."""
     return f"<holder {number}>"
@@ -69,7 +74,8 @@ def signature(value: Any, shapes: Iterator[list[int]] | None = None) -> Any:
     stand in for those of its tensors."""
     if isinstance(value, torch.Tensor):
         shape = next(shapes) if shapes else list(value.shape)
-        return f"{str(value.dtype)[6:]}{shape}" + ("" if value.layout == torch.strided else " sparse")
+        text = f"{str(value.dtype)[6:]}{shape}" + " sparse" * (value.layout != torch.strided)
+        return text + f" in a special {type(value).__name__}" * is_special(value)
     if isinstance(value, (list, tuple)):
         return [signature(item, shapes) for item in value]
     if isinstance(value, dict):

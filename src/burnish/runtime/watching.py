@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
 from .trees import MAX_DEPTH
@@ -92,3 +93,14 @@ class Sketcher:
 def guard_on(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Says whether others have the shapes, layouts, dtypes and devices of these, and the same need of gradients."""
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def onlooker() -> str | None:
+    """What is following PyTorch's own calls just now, and so would miss a kernel's."""
+    if torch.compiler.is_exporting() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        return "the model is being traced"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "a transform such as vmap or jvp is active"
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "there is a hook on every module"
+    return None
