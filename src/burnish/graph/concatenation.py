@@ -11,6 +11,7 @@ from burnish.problem.tensors import Meta
 
 ALIGNMENT, MIN_RUN = 16, 32
 """Bytes: where a piece may start, and how much of it must lie together."""
+COPIES = ("clone", "contiguous")
 
 
 def cut_for_joining(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
@@ -20,7 +21,7 @@ def cut_for_joining(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     metas, joined, copies = dict(graph.metas), list[Node](), set[int]()
     for node in reversed([*_worth_joining(first)]):
         reader, *others = readers[whole := node.outputs[0]]
-        copy = reader if reader and reader.op in ("clone", "contiguous") and not others else None
+        copy = reader if reader and reader.op in COPIES and not others else None
         meta = metas[copy.outputs[0] if copy else whole]
         if _fits(replace(graph, metas=metas | {whole: meta}), node):
             metas |= {whole: meta} | {name: _laid_in(node, meta, metas[name]) for name in node.reads}
@@ -84,29 +85,24 @@ def _laid_in(node: Node, whole: Meta, piece: Meta) -> Meta:
 
 def _worth_joining(layout: Layout) -> Iterator[Node]:
     """Those whose pieces are stored in any case: they come from several regions, or are too many for one kernel."""
-    graph, regions = layout.graph, layout.regions
+    graph = layout.graph
     if any("as_strided" in node.op or node.target.endswith("view.dtype") for node in graph.nodes):
         return  # they would see the new strides
-    home = {name: region for region in regions for node in region.nodes if not node.is_view for name in node.outputs}
-    taken, producers, calls = aliases_of_outputs(graph), graph.producers(), set(map(id, layout.calls))
+    made = [(node, region) for region in layout.regions for node in region.nodes if not (node.is_view or node.writes)]
+    home = {name: region for node, region in made for name in node.outputs}
+    taken, calls, readers = aliases_of_outputs(graph), set(map(id, layout.calls)), graph.readers()
     wholes: set[str] = set()
     for node in graph.nodes:
         if node.op not in ("cat", "stack") or not _fits(graph, node) or taken.intersection(node.reads):
             continue
-        own = home.get(node.outputs[0])
-        if not (own or id(node) in calls) or any(producers[name].writes for name in node.reads if name in home):
+        whole, pieces = node.outputs[0], [name for name in node.reads if name not in wholes]
+        if not (whole in home or id(node) in calls) or not all(name in home for name in pieces):
             continue
-        if any(
-            producers[name].op == "clone" and producers[name].reads[0] in wholes for name in node.reads if name in home
-        ):
-            continue  # that piece may become a view
-        if not all(name in home or name in wholes for name in node.reads):
-            continue
-        makers = {id(region): region for name in node.reads if (region := home.get(name)) and name not in wholes}
-        stored = own is None or bool(wholes.intersection(node.reads)) or len(makers) > 1
-        if stored and all(map(_is_plain, [*makers.values(), *filter(None, [own])])):
-            taken.update(node.reads)
-            wholes.add(node.outputs[0])
+        stored = whole not in home or len(pieces) < len(node.reads) or len({id(home[name]) for name in pieces}) > 1
+        if stored and all(_is_plain(home[name]) for name in (*pieces, whole) if name in home):
+            copies = (reader.outputs[0] for reader in readers[whole] if reader and reader.op in COPIES)
+            taken.update(node.reads, copies)  # those may become views
+            wholes.add(whole)
             yield node
 
 
