@@ -5,6 +5,7 @@ They come from a zygote of our own and not from `multiprocessing`, whose workers
 
 import contextlib
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -53,7 +54,7 @@ class Worker:
         """
         deadline = time.monotonic() + seconds
         try:
-            self.connection.send((function, args))
+            self.connection.send_bytes(pickle.dumps((function, args)))
             for handle in handles:
                 reduction.send_handle(self.connection, handle, self.pid)
             while self.connection.poll(max(0.0, deadline - time.monotonic())):

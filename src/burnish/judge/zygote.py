@@ -55,7 +55,7 @@ def _serve(connection: Connection) -> None:
             return
         try:
             function, args = pickle.loads(request)
-            connection.send(("result", function(*args)))
+            connection.send_bytes(pickle.dumps(("result", function(*args))))  # `send` would share a tensor's memory
         except BurnishError as error:
             connection.send(("bad input", str(error)))
         except Exception as error:
