@@ -200,10 +200,8 @@ def test_timing_does_not_fill_a_cache_past_its_end(monkeypatch):
 
 def test_a_global_that_shares_its_name_with_an_attribute_is_no_part_of_the_model():
     exec("def function(x):\n    return x.to(x.dtype) * scale", scope := {"dtype": torch.half, "scale": 2})
-    assert [key for key in binding.fingerprint(binding.as_module(scope["function"])) if " in " in key] == [
-        "forward in model",
-        "scale in model",
-    ]
+    read = [key for key in binding.fingerprint(binding.as_module(scope["function"])) if " in " in key]
+    assert read == ["forward in model", "the code of forward in model", "scale in model"]
 
 
 def test_backward_through_an_inference_result_raises(pair):

@@ -12,7 +12,7 @@ from burnish.runtime import binding
 
 @contextlib.contextmanager
 def settings_read(model: nn.Module) -> Iterator[dict[str, dict[str, str]]]:
-    """Once it ends: for each such object, by path, the plain values that were read from it."""
+    """Once it ends: for each such object, by path, the settings that were read from it."""
     helpers = binding.helpers_in(model)
     read: dict[int, set[str]] = {id(helper): set() for helper in helpers.values()}
 
@@ -34,5 +34,10 @@ def settings_read(model: nn.Module) -> Iterator[dict[str, dict[str, str]]]:
         yield found
     for path, helper in helpers.items():
         values = {name: getattr(helper, name, None) for name in sorted(read[id(helper)]) if not name.startswith("__")}
-        if plain := {name: repr(value) for name, value in values.items() if binding.is_plain(value)}:
+        if plain := {
+            name: text
+            for name, value in values.items()
+            if not callable(value) or name in vars(helper)
+            if (text := binding.setting(value))
+        }:
             found[path] = plain

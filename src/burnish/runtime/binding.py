@@ -3,18 +3,19 @@
 import ast
 import contextlib
 import dis
+import enum
 import functools
 import hashlib
 import inspect
 import textwrap
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from .trees import PLAIN, has_attributes, signature
+from .trees import MAX_DEPTH, PLAIN, has_attributes, signature
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 MAX_HELPERS = 1000
@@ -64,7 +65,12 @@ def by_name(names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters, buffers, and tensors in plain attributes, globals and closures. A shared one has several paths."""
+    """Parameters, buffers, and tensors in attributes, globals, closures and helpers. A shared one has several paths."""
+    held = (pair for path, helper in helpers_in(model).items() for pair in _tensors_under(f"<{path}>", vars(helper)))
+    return _own_tensors(model) | dict(held)
+
+
+def _own_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     found: dict[str, torch.Tensor] = {}
     for prefix, module, outside in modules_in(model):
         for name, value in {**module._parameters, **module._buffers, **_attributes(module)}.items():
@@ -74,17 +80,22 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return found
 
 
-def _tensors_under(path: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors_under(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield path, value
-    elif isinstance(value, (list, tuple, dict)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors_under(f"{path}.{key}", item)
+    elif depth < MAX_DEPTH:
+        for key, item in _items(value):
+            yield from _tensors_under(f"{path}.{key}", item, depth + 1)
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    return value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, (list, tuple)) else ())
 
 
 _BOOKKEEPING = (frozenset(vars(nn.Module())) - {"training"}) | {
     *("_accelerator", "_is_torch_compile", "_compiled_call_impl"),
     *("name_or_path", "_previous_max_cache_length", "_compiled_call"),  # what transformers notes on a model
+    *("_weight_conversions", "_use_kernels", "_kernels_mode"),
 }
 
 
@@ -96,30 +107,51 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
-def is_plain(value: Any) -> bool:
-    if isinstance(value, dict):
-        return is_plain(list(value.items()))
-    return isinstance(value, PLAIN) or (isinstance(value, (list, tuple)) and all(map(is_plain, value)))
+def described(value: Any, depth: int = 0) -> str | None:
+    """A setting, as text that is the same in every process. None for what is no setting."""
+    if isinstance(value, (*PLAIN, enum.Enum, slice, range, complex)):
+        return repr(value)
+    if is_array(value):
+        return f"{value.dtype}{list(value.shape)} {hashlib.sha256(value.tobytes()).hexdigest()[:12]}"
+    if inspect.isroutine(value) or isinstance(value, type):
+        return getattr(value, "__name__", "")
+    if isinstance(value, functools.partial):
+        value = [value.func, *value.args, value.keywords]
+    if not isinstance(value, (list, tuple, dict, set, frozenset)) or depth > MAX_DEPTH:
+        return None
+    items = [described(item, depth + 1) or "…" for item in (value.items() if isinstance(value, dict) else value)]
+    return f"[{', '.join(sorted(items) if isinstance(value, (set, frozenset)) else items)}]"
+
+
+def is_array(value: Any) -> bool:
+    """One of NumPy's, or one of its numbers."""
+    return type(value).__module__ == "numpy" and hasattr(value, "tobytes") and not isinstance(value, type)
+
+
+def setting(value: Any) -> str | None:
+    """The same for what a helper holds, where tensors count too."""
+    tensors = [signature(tensor) for _, tensor in _tensors_under("", value)]
+    return " ".join([described(value) or "", *tensors]).strip() or None
 
 
 def fingerprint(model: nn.Module) -> dict[str, str]:
-    """Everything visible that decides what a model computes, other than its weights' values."""
+    """Everything visible that decides what a model computes, other than its helpers and its weights' values."""
     facts: dict[str, str] = {}
     for path, module, outside in modules_in(model):
         owner = path or "model"
         facts[f"the class of {owner}"] = original_class(module).__name__
         for name, value in outside.items():
-            if inspect.isfunction(value) or is_plain(value):
-                facts[f"{name} in {owner}"] = _code_digest(value.__code__) if inspect.isfunction(value) else repr(value)
+            if (text := described(value)) is not None:
+                facts[f"{name} in {owner}"] = text
+            if inspect.isfunction(value) and not _is_pytorchs(value):
+                facts[f"the code of {name} in {owner}"] = _code_digest(value.__code__)
         for name, value in _attributes(module).items():
-            if is_plain(value):
-                facts[f"{owner}.{name}"] = repr(value)
-            elif inspect.isroutine(value) and name != "function":
-                facts[f"{owner}.{name}"] = getattr(value, "__qualname__", "")
+            if (text := described(value)) is not None and name != "function":
+                facts[f"{owner}.{name}"] = text
         if path:  # the outermost module's hooks still run, around the kernels
             facts.update((f"{owner}.{name}", str(len(hooks))) for name in HOOKS if (hooks := getattr(module, name)))
     first_path: dict[int, str] = {}
-    for path, tensor in named_tensors(model).items():
+    for path, tensor in _own_tensors(model).items():
         shared = first_path.setdefault(id(tensor), path)
         facts[path] = signature(tensor) if shared == path else f"shared with {shared}"
     return facts
@@ -130,17 +162,26 @@ def helpers_in(model: nn.Module) -> dict[str, Any]:
     found: dict[int, tuple[str, Any]] = {}
     waiting = [(path or "model", _attributes(module) | outside) for path, module, outside in modules_in(model)]
     for owner, attributes in waiting:  # the list grows
-        for name, value in attributes.items():
+        within = ((f"{name}.{key}", item) for name, value in attributes.items() for key, item in _items(value))
+        for name, value in (*attributes.items(), *within):
             if has_attributes(value) and id(value) not in found:
                 found[id(value)] = f"{owner}.{name}", value
                 waiting += [(f"{owner}.{name}", vars(value))] * (len(found) < MAX_HELPERS)
     return dict(found.values())
 
 
-def _outside(module: nn.Module) -> dict[str, Any]:
+class Outside(dict[str, Any]):
     """What a module's own code takes from outside: its functions, and the globals and closures that they read."""
-    found: dict[str, Any] = {}
+
+    def __init__(self) -> None:
+        self.cells: list[types.CellType] = []
+        self.names: list[tuple[Any, str]] = []  # each with the globals or the class that has it
+
+
+def _outside(module: nn.Module) -> Outside:
+    found = Outside()
     owner = original_class(module)
+    bases = [base for base in owner.__mro__[:-1] if not _is_pytorchs(base)]
 
     def visit(name: str, value: Any, home: Any) -> None:
         if isinstance(value, functools.partial):
@@ -156,13 +197,23 @@ def _outside(module: nn.Module) -> dict[str, Any]:
             with contextlib.suppress(ValueError):  # a cell that is still empty
                 for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
                     visit(variable, cell.cell_contents, None)
+                    found.cells.append(cell)
             for used, is_global in _names_used(function.__code__):
-                if used in (scope := function.__globals__ if is_global else vars(owner)):
+                holder = function.__globals__ if is_global else next((own for own in bases if used in vars(own)), owner)
+                if used in (scope := holder if is_global else vars(holder)):
                     visit(used, scope[used], function.__globals__)
+                    found.names.append((holder, used))
 
-    if isinstance(module, Function) or not (owner.forward.__module__ or "").startswith("torch."):
+    if isinstance(module, Function) or not _is_pytorchs(owner.forward):
         visit("forward", _entry(module), None)
+    for name, value in _attributes(module).items():
+        if inspect.isfunction(value) and name != "function" and not _is_pytorchs(value):
+            visit(f"self.{name}", value, None)
     return found
+
+
+def _is_pytorchs(thing: Any) -> bool:
+    return (thing.__module__ or "").partition(".")[0] == "torch"
 
 
 @functools.cache
@@ -175,7 +226,7 @@ def _names_used(code: types.CodeType) -> list[tuple[str, bool]]:
     return [*dict.fromkeys(own), *(name for nested in inner for name in _names_used(nested))]
 
 
-def modules_in(model: nn.Module) -> list[tuple[str, nn.Module, dict[str, Any]]]:
+def modules_in(model: nn.Module) -> list[tuple[str, nn.Module, Outside]]:
     """Each module by path, with what it reads from outside. Modules read that way have paths such as `<encoder>`."""
     found = [(path, module, _outside(module)) for path, module in model.named_modules(remove_duplicate=False)]
     for _, _, outside in found:  # the list grows

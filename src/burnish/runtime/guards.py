@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from . import binding, interpreter, trees
 from .replay import Pass, Replayer, Run
-from .watching import Sketcher, Watch, guard_on
+from .watching import Sketcher, Watch, all_that_holds, changeable, guard_on
 
 
 class FallbackWarning(UserWarning):
@@ -90,23 +90,15 @@ class Accelerator:
         self.forget()
         interface = self.kernels.interface
         self.mismatch = binding.difference(interface["model"], binding.fingerprint(model))
-        watched: list[Any] = []
-        for _, module, _ in binding.modules_in(model):
-            held = [
-                value
-                for name, value in vars(module).items()
-                if isinstance(value, (dict, list)) and name not in binding.INERT
-            ]
-            watched += [vars(module), *held]
         helpers = binding.helpers_in(model) if interface["settings"] else {}
+        watched: list[Any] = []
         for path, settings in interface["settings"].items():
             now = {name: getattr(helpers.get(path), name, None) for name in settings}
             expected = {f"{path}.{name}": text for name, text in settings.items()}
-            found = {f"{path}.{name}": repr(value) for name, value in now.items()}
+            found = {f"{path}.{name}": str(binding.setting(value)) for name, value in now.items()}
             self.mismatch = self.mismatch or binding.difference(expected, found)
-            held = [value for value in now.values() if isinstance(value, (dict, list))]
-            watched += [getattr(helpers.get(path), "__dict__", {}).values(), *held]
-        self.watch = Watch(watched)
+            watched += [getattr(helpers.get(path), "__dict__", {}).values(), *changeable(now.values())]
+        self.watch = Watch([*all_that_holds(model), *watched])
         if self.mismatch is None:
             tensors = binding.named_tensors(model)
             self.weights = {path: tensors[path].detach() for path in interface["weights"] if path in tensors}

@@ -2,16 +2,19 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
+from . import binding
 from .trees import MAX_DEPTH
 
 MAX_REMEMBERED = 1024
+MAX_ARRAY_BYTES = 2**16
+"""A write to a larger NumPy array goes unnoticed, as one through `.data` does."""
 _EXACT = frozenset([bool, int, str, torch.dtype, torch.device, type(None)])
 
 
@@ -28,10 +31,44 @@ class _Members:
         return len(now) == len(self.held) and all(map(operator.is_, now, self.held))
 
 
+class _Live:
+    """Values that are looked up anew each time."""
+
+    def __init__(self, getter: Callable[[Any], Any], keys: Iterable[Any]) -> None:
+        self.getter, self.keys = getter, list(keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.getter, self.keys)
+
+
+def all_that_holds(model: nn.Module) -> list[Any]:
+    """The containers whose contents can bear on what it computes."""
+    found, cells, scopes = [], dict[int, Any](), dict[int, tuple[Any, set[str]]]()
+    for _, module, outside in binding.modules_in(model):
+        held = (value for name, value in vars(module).items() if name not in binding.INERT)
+        found += [vars(module), *changeable([*held, *outside.values()])]
+        cells |= {id(cell): cell for cell in outside.cells}
+        for scope, name in outside.names:
+            scopes.setdefault(id(scope), (vars(scope) if isinstance(scope, type) else scope, set()))[1].add(name)
+    found += [_Live(scope.get, names) for scope, names in scopes.values()]
+    return [*{id(own): own for own in found}.values(), _Live(operator.attrgetter("cell_contents"), cells.values())]
+
+
+def changeable(values: Iterable[Any], depth: int = 0) -> Iterator[Any]:
+    """The containers and small arrays among them, and within them."""
+    for value in values if depth <= MAX_DEPTH else ():
+        if isinstance(value, (dict, list, set)) or (binding.is_array(value) and 0 < value.nbytes <= MAX_ARRAY_BYTES):
+            yield value
+        if isinstance(value, (dict, list, tuple)):
+            yield from changeable(value.values() if isinstance(value, dict) else value, depth + 1)
+
+
 class Watch:
     """Containers, and what they held. Most are empty, or are dicts that nothing has been stored in since."""
 
     def __init__(self, containers: Sequence[Any]) -> None:
+        self.arrays = [(own, own.tobytes()) for own in containers if binding.is_array(own)]
+        containers = [own for own in containers if not binding.is_array(own)]
         self.empty = [own for own in containers if not own]
         self.dicts = [own for own in containers if own and type(own) is dict]
         self.versions = list(map(dict_version, self.dicts))
@@ -43,6 +80,8 @@ class Watch:
             if not self.in_dicts.are_the_same():
                 return False
             self.versions = versions
+        if any(array.tobytes() != held for array, held in self.arrays):
+            return False
         return not any(self.empty) and self.in_others.are_the_same()
 
 

@@ -30,7 +30,7 @@ from burnish.problem.draft import Draft, OwnKernel
 from burnish.problem.problem import Domain, Problem
 from burnish.problem.python_file import FileProblem
 from burnish.problem.recorded import RecordedProblem
-from burnish.runtime import binding, trees
+from burnish.runtime import trees
 from burnish.search.carrying import Signature
 from burnish.search.checking import Against, Checker
 from burnish.search.result import OURS, Result
@@ -286,6 +286,12 @@ def _signature(court: Court) -> Signature | None:
     names = iter(graph.inputs)
     call = trees.map_tensors(lambda _: Ref(next(names)), (instance.args, instance.kwargs))
     init = instance.init or ((), {})
-    if instance.holders or not binding.is_plain([init, pytree.tree_map_only(Ref, lambda _: None, call)]):
+    if instance.holders or not _is_plain([init, pytree.tree_map_only(Ref, lambda _: None, call)]):
         return None
     return Signature(graph, call, init, instance.model.training, instance.settings.dtype)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _is_plain(list(value.items()))
+    return isinstance(value, trees.PLAIN) or (isinstance(value, (list, tuple)) and all(map(_is_plain, value)))
