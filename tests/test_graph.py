@@ -18,6 +18,7 @@ from burnish.graph.floor import work_of
 from burnish.graph.graph import Names
 from burnish.graph.loops import LAYERS
 from burnish.judge import domains
+from burnish.problem import pickling
 from burnish.problem.problem import Instance, Settings
 from burnish.runtime import binding, trees
 
@@ -178,3 +179,25 @@ def test_the_mode_of_a_module_that_a_function_calls_counts():
     inner = Moody()
     instance = Instance(binding.Function(lambda x: inner(x) * 2), (randn(3),), {}, Settings())
     assert not ignores_mode(instance, capture(instance).graph) and inner.training
+
+
+def test_capture_leaves_nothing_in_a_models_own_caches():
+    cached, table, last = functools.cache(torch.ones), {}, None
+
+    def model(x):
+        nonlocal last
+        last = torch.arange(3) if last is None else last
+        return x * cached(3) + table.setdefault(3, torch.ones(3)) + last
+
+    capture(Instance(binding.Function(model), (x := randn(3),), {}, Settings()))
+    assert not table and last is None and torch.equal(model(x), x + 1 + torch.arange(3))
+
+
+def test_a_parametrized_module_can_be_sent_to_a_worker():
+    layer, x = nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), randn(3)
+    assert torch.equal(pickle.loads(pickling.dumps(layer))(x), layer(x))
+
+
+def test_long_arrays_that_print_alike_have_signatures_of_their_own():
+    first, second = (torch.zeros(5000).index_fill(0, torch.tensor(place), 1).numpy() for place in (2000, 2001))
+    assert trees.signature(first) == trees.signature(first.copy()) != trees.signature(second)

@@ -163,7 +163,10 @@ def check(
 def _as_module(model: Any, expected: str) -> nn.Module:
     if not callable(model) or isinstance(model, type):
         raise BurnishError(f"{expected}, not {model!r}.")
-    return binding.as_module(model)
+    wrapped = binding.as_module(model)
+    if any(isinstance(part, torch.jit.ScriptModule) for part in wrapped.modules()):
+        raise BurnishError("Burnish cannot take TorchScript. Give it the module as it was before it was scripted.")
+    return wrapped
 
 
 AnyOptions = typing.TypeVar("AnyOptions", Options, CheckOptions)

@@ -14,7 +14,7 @@ from torch import fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
 from burnish.errors import describe
-from burnish.graph import recurrent
+from burnish.graph import caches, recurrent
 from burnish.graph.graph import Graph, Names, Node, Ref
 from burnish.problem import sizes
 from burnish.problem.problem import Instance
@@ -90,7 +90,7 @@ def capture(instance: Instance) -> Captured:
     notes: list[tuple[str, set[str]]] = []
     try:
         outside_autocast = torch.autocast(torch.device(instance.settings.device).type, enabled=False)
-        with warnings.catch_warnings(), torch.no_grad(), outside_autocast:
+        with warnings.catch_warnings(), torch.no_grad(), outside_autocast, caches.left_as_they_were(instance.model):
             warnings.simplefilter("ignore")
             # An empty table makes the graph functional and keeps operators such as attention whole.
             call = _Call(instance, lambda nesting, replaced: notes.append((nesting, replaced)))

@@ -1,5 +1,6 @@
 """Pickling the user's objects for a process that cannot read the user's files."""
 
+import functools
 import glob
 import inspect
 import io
@@ -10,6 +11,10 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+_CACHED = type(functools.cache(len))
 
 
 def _kernel(function: Any, lines: list[str], options: dict[str, Any]) -> Any:
@@ -21,12 +26,17 @@ def _kernel(function: Any, lines: list[str], options: dict[str, Any]) -> Any:
 
 
 class Pickler(cloudpickle.Pickler):
-    """Also takes Triton kernels, which hold locks and compiled code; and PyTorch's namespaces of operators."""
+    """Also takes Triton kernels, which hold compiled code; PyTorch's namespaces of operators; parametrized modules;
+    and a script's cached functions."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if value is torch.ops:
             return getattr, (torch, "ops")
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            return object.__new__, (kind,), vars(value)
+        if kind is _CACHED and value.__module__ in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
+            return functools.cache, (value.__wrapped__,)
         if kind is torch.memory_format:
             return getattr, (torch, str(value).removeprefix("torch."))
         if kind is type(torch.ops.aten):

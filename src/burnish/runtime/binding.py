@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .trees import MAX_DEPTH, PLAIN, has_attributes, signature
+from .trees import MAX_DEPTH, PLAIN, has_attributes, is_array, signature
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 MAX_HELPERS = 1000
@@ -112,7 +112,7 @@ def described(value: Any, depth: int = 0) -> str | None:
     if isinstance(value, (*PLAIN, enum.Enum, slice, range, complex)):
         return repr(value)
     if is_array(value):
-        return f"{value.dtype}{list(value.shape)} {hashlib.sha256(value.tobytes()).hexdigest()[:12]}"
+        return signature(value)
     if inspect.isroutine(value) or isinstance(value, type):
         return getattr(value, "__name__", "")
     if isinstance(value, functools.partial):
@@ -121,11 +121,6 @@ def described(value: Any, depth: int = 0) -> str | None:
         return None
     items = [described(item, depth + 1) or "…" for item in (value.items() if isinstance(value, dict) else value)]
     return f"[{', '.join(sorted(items) if isinstance(value, (set, frozenset)) else items)}]"
-
-
-def is_array(value: Any) -> bool:
-    """One of NumPy's, or one of its numbers."""
-    return type(value).__module__ == "numpy" and hasattr(value, "tobytes") and not isinstance(value, type)
 
 
 def setting(value: Any) -> str | None:

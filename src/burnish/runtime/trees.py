@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import hashlib
 import json
 import logging
 import re
@@ -64,6 +65,11 @@ def is_special(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg()
 
 
+def is_array(value: Any) -> bool:
+    """One of NumPy's, or one of its numbers."""
+    return type(value).__module__ == "numpy" and hasattr(value, "tobytes") and not isinstance(value, type)
+
+
 def stand_in(number: int) -> str:
     """What a plan returns where the model returns one of the holders that it was given."""
     return f"<holder {number}>"
@@ -82,6 +88,8 @@ def signature(value: Any, shapes: Iterator[list[int]] | None = None) -> Any:
         return [[str(key), signature(item, shapes)] for key, item in value.items()]
     if isinstance(value, PLAIN):
         return repr(value)
+    if is_array(value):  # its repr may leave values out
+        return f"NumPy's {value.dtype}{list(value.shape)} {hashlib.sha256(value.tobytes()).hexdigest()[:12]}"
     if is_holder(value):  # its tensors show its device
         return [
             type(value).__name__,

@@ -10,7 +10,7 @@ from torch import nn
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
 from . import binding
-from .trees import MAX_DEPTH
+from .trees import MAX_DEPTH, is_array
 
 MAX_REMEMBERED = 1024
 MAX_ARRAY_BYTES = 2**16
@@ -57,7 +57,7 @@ def all_that_holds(model: nn.Module) -> list[Any]:
 def changeable(values: Iterable[Any], depth: int = 0) -> Iterator[Any]:
     """The containers and small arrays among them, and within them."""
     for value in values if depth <= MAX_DEPTH else ():
-        if isinstance(value, (dict, list, set)) or (binding.is_array(value) and 0 < value.nbytes <= MAX_ARRAY_BYTES):
+        if isinstance(value, (dict, list, set)) or (is_array(value) and 0 < value.nbytes <= MAX_ARRAY_BYTES):
             yield value
         if isinstance(value, (dict, list, tuple)):
             yield from changeable(value.values() if isinstance(value, dict) else value, depth + 1)
@@ -67,8 +67,8 @@ class Watch:
     """Containers, and what they held. Most are empty, or are dicts that nothing has been stored in since."""
 
     def __init__(self, containers: Sequence[Any]) -> None:
-        self.arrays = [(own, own.tobytes()) for own in containers if binding.is_array(own)]
-        containers = [own for own in containers if not binding.is_array(own)]
+        self.arrays = [(own, own.tobytes()) for own in containers if is_array(own)]
+        containers = [own for own in containers if not is_array(own)]
         self.empty = [own for own in containers if not own]
         self.dicts = [own for own in containers if own and type(own) is dict]
         self.versions = list(map(dict_version, self.dicts))
