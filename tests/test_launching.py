@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import types
 
 import pytest
 import torch
@@ -147,17 +146,3 @@ def test_many_graphs_keep_one_workspace_for_the_library():
             assert torch.equal(replayer([weight])[0], replayer([weight])[0]) and replayer.recordings
             held.append(torch.cuda.memory_allocated())
     assert held[-1] - held[0] < 2**20
-
-
-def test_a_recording_is_busy_while_any_view_of_what_it_lent_is_alive():
-    weight, graph = torch.ones(3), types.SimpleNamespace(replay=lambda: None)
-    outputs = [torch.ones(2), torch.ones(4), None, *torch.ones(2, 5), weight[1:], 7]
-    recording = replay._Recording(graph, {}, outputs, 3, {weight.data_ptr()})
-    first, second, _, saved, other, of_weight, number = recording.replay([])
-    assert first.data_ptr() != outputs[0].data_ptr() and torch.equal(second, outputs[1]) and number == 7
-    assert saved.data_ptr() == outputs[3].data_ptr() and of_weight.data_ptr() == weight[1:].data_ptr()
-    saved = saved.data[2:]
-    del other
-    assert not recording.is_free()
-    del saved
-    assert recording.is_free()

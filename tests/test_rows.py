@@ -221,3 +221,10 @@ def test_the_gradient_of_a_max_pool_is_gathered(shape, options):
     subject = Subject(backward, torch.randn(shape))
     assert f"{name}_backward" not in subject.left_to_pytorch
     subject.assert_right()
+
+
+def test_the_gradient_of_a_softmax_keeps_its_infinities():
+    def gradient(given, x):
+        return torch.ops.aten._softmax_backward_data(given, x.sigmoid(), 1, x.dtype)
+
+    Subject(gradient, randn(9, 70), randn(9, 70)).assert_right(trials=SPECIAL)

@@ -119,7 +119,8 @@ class Node:
 
     @property
     def is_view(self) -> bool:
-        return self.overload is not None and (self.overload.is_view or self.op == "_unsafe_view")
+        """A backward graph may take one of a number, which does not count."""
+        return self.overload is not None and (self.overload.is_view or self.op == "_unsafe_view") and bool(self.reads)
 
     @property
     def is_pointwise(self) -> bool:

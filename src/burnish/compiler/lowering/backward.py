@@ -36,7 +36,12 @@ def _nll_loss_backward(
     return torch.where(chosen, -share if weight is None else -share * weight, 0.0)
 
 
-DECOMPOSITIONS["nll_loss_backward"] = _nll_loss_backward
+def _softmax_backward(gradient: torch.Tensor, result: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    """PyTorch's decomposition multiplies this out, and so has NaN where its own kernel for the CPU has an infinity."""
+    return (result * (gradient - (gradient * result).sum(dim, keepdim=True))).to(dtype)
+
+
+DECOMPOSITIONS.update(nll_loss_backward=_nll_loss_backward, _softmax_backward_data=_softmax_backward)
 
 
 def _max_pool_backward(rank: int, lowering: Lowering, out: Meta, gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
