@@ -4,6 +4,7 @@ import collections
 import random
 import types
 
+import pytest
 import torch
 from torch import nn
 
@@ -40,6 +41,13 @@ def test_a_sketch_follows_every_change_to_an_object_that_it_has_seen():
             assert signatures.setdefault(tuple(facts), trees.signature(cache)) == trees.signature(cache)
 
 
+@pytest.mark.parametrize("value", [nn.ReLU, nn.ReLU(), torch.sin, nn.Parameter(torch.ones(1)), torch.Size([1])])
+def test_what_takes_more_care_is_not_sketched(value):
+    with pytest.raises(TypeError):
+        Sketcher().add([value], [], [])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_a_guard_on_tensors_passes_only_their_like():
     x = torch.ones(4, 4)
     guard = guard_on([x])

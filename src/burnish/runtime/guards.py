@@ -160,10 +160,8 @@ class Accelerator:
             return "autocast is on"
         if self.kernels.is_too_random():
             return "deterministic algorithms are asked for, and the kernels add in no fixed order"
-        if (verified := self.kernels.interface.get("default_dtype")) not in (
-            None,
-            now := str(torch.get_default_dtype()),
-        ):
+        now, verified = str(torch.get_default_dtype()), self.kernels.interface.get("default_dtype")
+        if verified and now != verified:
             return f"the default dtype is {now}, but {verified} was verified"
         return None
 

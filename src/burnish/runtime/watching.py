@@ -108,7 +108,7 @@ class Sketcher:
             facts.append((*value,) if kind is dict else len(value))
             for item in value.values() if kind is dict else value:
                 self.add(item, facts, tensors, depth + 1)
-        elif known := self.flat.get(dict_version(own := vars(value))):
+        elif type(own := vars(value)) is dict and (known := self.flat.get(dict_version(own))):
             facts.append(known[0])
             tensors += map(own.__getitem__, known[1])
         elif isinstance(value, (torch.Tensor, list, tuple, dict)):
