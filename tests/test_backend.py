@@ -212,6 +212,7 @@ RANK = """
 """
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_job_tune_each_graph_once(tmp_path):
     script, env = write(tmp_path / "rank.py", RANK), environment(GLOO_SOCKET_IFNAME="lo")
     commands = ([sys.executable, script, str(rank), tmp_path / "meeting"] for rank in range(2))

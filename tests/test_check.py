@@ -176,6 +176,7 @@ def test_in_python_with_modules_functions_and_paths():
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_a_package_is_a_candidate(tmp_path):
     source = written(
         Task("x", "return self.norm(x).relu()", "torch.rand(6, 96)", "self.norm = nn.LayerNorm(96)").source

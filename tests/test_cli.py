@@ -80,6 +80,7 @@ def test_bad_options_are_refused_before_any_work(tmp_path, text, options, messag
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_a_problem_too_large_for_the_interpreter_is_refused(tmp_path):
     done = burnish(
         "optimize", write(tmp_path / "p.py", DENSE), "--set", "rows=50000", "--target", "h100", "--budget", "2s"

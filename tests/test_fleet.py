@@ -97,6 +97,7 @@ def test_all_gives_each_card_a_station_and_its_share_of_the_cores(monkeypatch):
     assert Fleet.of("all").stations == [("cuda:0", 8, None), ("cuda:1", 8, None)]
 
 
+@pytest.mark.slow
 def test_a_real_ray_cluster_that_loses_a_node(tmp_path):
     if importlib.util.find_spec("ray") is None:
         pytest.skip("needs Ray")

@@ -153,6 +153,7 @@ def test_an_agent_works_in_its_own_folder_and_makes_no_verdict(tmp_path, monkeyp
         assert torch.equal(fast(x[:99]), x[:99] @ model.keys.T)
 
 
+@pytest.mark.slow
 def test_a_kernel_is_its_own_reference_and_is_tuned_with_no_model(tmp_path):
     text = """\ufeffimport torch
 
