@@ -64,6 +64,13 @@ def test_a_growing_concatenation_is_never_copied():
     assert subject.assert_right().source.partition("def run(")[2].count("torch.empty") == 1
 
 
+@pytest.mark.parametrize("join", [torch.hstack, lambda pieces: torch.concatenate(pieces, -3)])
+def test_other_spellings(join):
+    subject = Subject(Branches(lambda _, *pieces: join(pieces)), randn(2, 8, 3, 4))
+    assert subject.layout.joined
+    subject.assert_right()
+
+
 def test_a_stack_of_many_pieces():
     subject = Subject(lambda x: torch.stack([(x * count).sin() for count in range(2, 12)], 1), randn(5, 12))
     assert not subject.left_to_pytorch

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from burnish.graph.floor import CONTRACTIONS
-from burnish.graph.graph import Graph, Node
+from burnish.graph.graph import Graph, Node, Ref
 from burnish.graph.loops import LAYERS, find_loops
 from burnish.graph.regions import Layout, Region, aliases_of_outputs, cut
 from burnish.problem.tensors import Meta
@@ -12,6 +12,17 @@ from burnish.problem.tensors import Meta
 ALIGNMENT, MIN_RUN = 16, 32
 """Bytes: where a piece may start, and how much of it must lie together."""
 COPIES = ("clone", "contiguous")
+_FIXED_DIMS = {"vstack": 0, "row_stack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
+
+
+def joined_dim(node: Node, shape_of: Callable[[Ref], Sequence[int]]) -> int | None:
+    """None unless it is a concatenation, however spelled, that adds no dimension to its pieces."""
+    if node.op not in ("cat", "concat", "concatenate", *_FIXED_DIMS):
+        return None
+    rank = len(shape_of(Ref(node.outputs[0])))
+    if any(len(shape_of(piece)) != rank for piece in node.named["tensors"]):
+        return None
+    return (_FIXED_DIMS[node.op] if node.op in _FIXED_DIMS else node.named["dim"]) % rank
 
 
 def cut_for_joining(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
@@ -24,7 +35,9 @@ def cut_for_joining(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
         copy = reader if reader and reader.op in COPIES and not others else None
         meta = metas[copy.outputs[0] if copy else whole]
         if _fits(replace(graph, metas=metas | {whole: meta}), node):
-            metas |= {whole: meta} | {name: _laid_in(node, meta, metas[name]) for name in node.reads}
+            metas |= {whole: meta} | {
+                name: _laid_in(node, dim, meta, metas[name]) for name, dim, *_ in _spans(graph, node)
+            }
             joined.insert(0, node)
             copies.add(id(copy))
     if not joined:
@@ -69,17 +82,26 @@ class Joining:
         return [*self._making(whole), f"{name} = {place}"]
 
 
+def _dim(graph: Graph, node: Node) -> int | None:
+    """That of a concatenation or a stack. None for any other call, and where a shape depends on values."""
+    if not all(name in graph.metas for name in (*node.reads, *node.outputs)):
+        return None
+    if node.op == "stack":
+        return node.named["dim"] % len(graph.metas[node.outputs[0]].shape)
+    return joined_dim(node, lambda value: graph.metas[value.name].shape)
+
+
 def _spans(graph: Graph, node: Node) -> Iterator[tuple[str, int, int, int]]:
     """Each piece, with the dimension, the start and the length of its place."""
-    dim, start = node.named["dim"] % len(graph.metas[node.outputs[0]].shape), 0
+    dim, start = _dim(graph, node), 0
+    assert dim is not None
     for piece in node.named["tensors"]:
         length = 1 if node.op == "stack" else graph.metas[piece.name].shape[dim]
         yield piece.name, dim, start, length
         start += length
 
 
-def _laid_in(node: Node, whole: Meta, piece: Meta) -> Meta:
-    dim = node.named["dim"] % len(whole.shape)
+def _laid_in(node: Node, dim: int, whole: Meta, piece: Meta) -> Meta:
     return replace(piece, strides=whole.strides[:dim] + whole.strides[dim + (node.op == "stack") :])
 
 
@@ -93,7 +115,7 @@ def _worth_joining(layout: Layout) -> Iterator[Node]:
     taken, calls, readers = aliases_of_outputs(graph), set(map(id, layout.calls)), graph.readers()
     wholes: set[str] = set()
     for node in graph.nodes:
-        if node.op not in ("cat", "stack") or not _fits(graph, node) or taken.intersection(node.reads):
+        if _dim(graph, node) is None or not _fits(graph, node) or taken.intersection(node.reads):
             continue
         whole, pieces = node.outputs[0], [name for name in node.reads if name not in wholes]
         if not (whole in home or id(node) in calls) or not all(name in home for name in pieces):
@@ -115,7 +137,7 @@ def _is_plain(region: Region) -> bool:
 
 def _fits(graph: Graph, node: Node) -> bool:
     names = [piece.name for piece in node.named["tensors"]]
-    if len(set(names)) < len(names) or not all(name in graph.metas for name in (*names, *node.outputs)):
+    if len(set(names)) < len(names):
         return False
     whole, pieces = graph.metas[node.outputs[0]], [graph.metas[name] for name in names]
     if whole.varies or any(piece.dtype != whole.dtype or piece.varies or not piece.numel for piece in pieces):
