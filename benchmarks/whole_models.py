@@ -87,12 +87,12 @@ def generate(options):
         counts = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
         return model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **counts, **settings)
 
-    calls, uncompiled = [], static | {"disable_compile": True}
+    calls = []
     with model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True):
-        tokens(model, uncompiled, 2)
+        tokens(model, static | {"disable_compile": True}, 2)
     through_backend = transformers.CompileConfig(backend="burnish", mode=None, options={"budget": options.budget})
     makers = {
-        "burnish.optimize": lambda: (burnish.optimize(model, **calls[-1], budget=options.budget), uncompiled),
+        "burnish.optimize": lambda: (burnish.optimize(model, **calls[-1], budget=options.budget), static),
         "compiled": lambda: (copy.copy(model), static),
         "backend": lambda: (copy.copy(model), static | {"compile_config": through_backend}),
     }

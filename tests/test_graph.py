@@ -15,8 +15,7 @@ from burnish.graph import source
 from burnish.graph.capture import NotCapturable, capture, ignores_mode
 from burnish.graph.execute import bind, observed
 from burnish.graph.floor import work_of
-from burnish.graph.graph import Names
-from burnish.graph.loops import LAYERS
+from burnish.graph.graph import LAYERS, Names
 from burnish.judge import domains
 from burnish.problem import pickling
 from burnish.problem.problem import Instance, Settings

@@ -35,7 +35,7 @@ class Reader(Base):
     def __init__(self):
         super().__init__()
         self.mode, self.nested, self.tags, self.part = Mode.SINE, {"a": {"b": [1.5]}}, {"a"}, slice(3)
-        self.array, self.number = np.array([2.0, 3.0]), np.float32(2)
+        self.array, self.number = np.full(10**5, 2.0), np.float32(2)
         self.leak, self.rows = functools.partial(F.leaky_relu, negative_slope=0.1), {"k": [X[1].clone()]}
         self.helpers = [types.SimpleNamespace(row=X[2].clone(), factor=1.0)]
         power = 2
@@ -90,3 +90,18 @@ def test_a_change(optimized, monkeypatch, change):
     with warnings.catch_warnings(action="ignore", category=burnish.FallbackWarning):
         torch.testing.assert_close(after := fast(X), Reader.forward(fast, X), rtol=1e-3, atol=1e-4)
     assert burnish.fallbacks(fast) == (change in FALLS_BACK) and not torch.allclose(before, after, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("through_backend", [False, True])
+def test_turning_tf32_off_gives_fp32(through_backend, monkeypatch):
+    model, x = nn.Sequential(nn.Conv2d(64, 64, 3), nn.Mish()).to(DEVICE), torch.randn(32, 64, 96, 96, device=DEVICE)
+    exact = copy.deepcopy(model).double()(x.double())
+    with torch.no_grad(), warnings.catch_warnings(action="ignore", category=burnish.FallbackWarning):
+        if through_backend:
+            fast = torch.compile(model, backend="burnish", options={"budget": 10})
+        else:
+            fast = burnish.optimize(model, x, budget=10)
+        assert (fast(x) - exact).norm() > 1e-5 * exact.norm()
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        assert (fast(x) - exact).norm() < 1e-5 * exact.norm()

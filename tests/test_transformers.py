@@ -154,9 +154,10 @@ def test_generation_from_a_package_runs_our_kernels_for_every_token(tmp_path):
         quick, steps, run = fast.apply(model), [], plan.run
         plan.run, plan.REPLAY = lambda *given: steps.append(1) or run(*given), False
         prompt = torch.tensor([[0, 0, 5, 6, 7], [8, 9, 10, 11, 12]], device="{DEVICE}")
-        settings = dict(cache_implementation="static", max_cache_len=16, disable_compile=True, min_new_tokens=6)
+        settings = dict(cache_implementation="static", max_cache_len=16, min_new_tokens=6)
         settings |= dict(attention_mask=prompt.sign(), max_new_tokens=6)
-        assert torch.equal(quick.generate(prompt, **settings), model.generate(prompt, **settings))
+        assert torch.equal(quick.generate(prompt, **settings), model.generate(prompt, disable_compile=True, **settings))
+        assert quick.get_compiled_call(None) == quick.__call__
         assert (len(steps), fast.fallbacks(quick)) == (5, 1)  # the prompt goes to the original
         test_package.test_matches_the_original_with_other_weights()
     """

@@ -190,8 +190,8 @@ class _Tuned:
         outcomes.append(Outcome(self.kind, result))
         kernels = kernels_of(result)
         if kernels and kernels.runs_on(device) and not kernels.is_too_random():
-            run = module.unguarded(model, kernels, device)
-            return lambda inputs: run(tensors_of(inputs))
+            run = module.unguarded(model, kernels, device)  # Dynamo has no guard on cuDNN's flag for TF32
+            return lambda inputs: function(*tensors_of(inputs)) if kernels.is_too_coarse() else run(tensors_of(inputs))
         return None if result.winner == "torch.compile" else lambda inputs: function(*tensors_of(inputs))
 
 

@@ -24,8 +24,8 @@ from burnish.device.cards import Card
 from burnish.graph import expansions, layouts
 from burnish.graph.concatenation import cut_for_joining
 from burnish.graph.floor import CONTRACTIONS
-from burnish.graph.graph import Graph, Names, Node, rename
-from burnish.graph.loops import LAYERS, Loop, find_loops
+from burnish.graph.graph import LAYERS, Graph, Names, Node, rename
+from burnish.graph.loops import Loop, find_loops
 from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate, digest
 

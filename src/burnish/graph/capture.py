@@ -19,7 +19,7 @@ from burnish.graph.graph import Graph, Names, Node, Ref
 from burnish.problem import sizes
 from burnish.problem.problem import Instance
 from burnish.problem.tensors import Meta, tiled
-from burnish.runtime import binding, trees
+from burnish.runtime import binding, results, trees
 from burnish.torch_private import HigherOrderOperator, OpOverload, pytree
 
 # Functional forms of the writes that touch only part of a tensor.
@@ -49,7 +49,7 @@ class _Call(nn.Module):
     def forward(self, *inputs: torch.Tensor) -> list[Any]:
         before = binding.named_tensors(self.model)
         with recurrent.KeepingLayersWhole():
-            leaves, nesting = pytree.tree_flatten(self.instance().call(list(inputs), self._leaving_arguments))
+            leaves, nesting = results.flatten(self.instance().call(list(inputs), self._leaving_arguments))
         after = binding.named_tensors(self.model)
         replaced = {key for key, tensor in before.items() if after.get(key) is not tensor}
         if written := [key for key in sorted(replaced) if self._can_hold(key, before, after.get(key))]:
@@ -77,6 +77,11 @@ class _Call(nn.Module):
         before, result = contents(), self.model.forward(*args, **kwargs)
         if contents() != before:
             raise RuntimeError("the model adds to an argument, or replaces what it holds")
+        given = (own for own in pytree.tree_leaves([args, kwargs]) if trees.has_attributes(own))
+        lasting = {*map(id, (*given, *binding.helpers_in(self.model).values()))}
+        named = {*map(id, filter(trees.is_holder, (*args, *kwargs.values())))}
+        if (lasting - named).intersection(map(id, results.flatten(result, lasting)[0])):
+            raise RuntimeError("the model returns an object that it keeps or was given, for which a copy cannot stand")
         return result
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from burnish.graph.floor import CONTRACTIONS
-from burnish.graph.graph import Graph, Node, Ref
-from burnish.graph.loops import LAYERS, find_loops
+from burnish.graph.graph import LAYERS, Graph, Node, Ref
+from burnish.graph.loops import find_loops
 from burnish.graph.regions import Layout, Region, aliases_of_outputs, cut
 from burnish.problem.tensors import Meta
 

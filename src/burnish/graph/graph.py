@@ -15,6 +15,8 @@ from burnish.problem.sizes import PREFIX, Range, Size
 from burnish.problem.tensors import Meta
 from burnish.torch_private import OpOverload, named_arguments, writes_arguments
 
+LAYERS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
+"""Calls that are loops themselves."""
 SMALL_BYTES = 2**16
 """A tensor of this size is worth keeping whatever it follows from."""
 
@@ -166,6 +168,12 @@ class Graph:
     def devices(self) -> set[str]:
         """Those of every tensor but the frozen ones."""
         return {self.metas[name].device for name in self.names() if name in self.metas and name not in self.weights}
+
+    @property
+    def has_fp32_for_cudnn(self) -> bool:
+        """Whether it has a convolution or a recurrent layer in fp32, where PyTorch allows TF32 by default."""
+        own = (node for node in self.nodes if node.op.startswith("conv") or node.op in LAYERS)
+        return any(name in self.metas and self.metas[name].dtype == torch.float32 for n in own for name in n.outputs)
 
     @property
     def takes_default_dtype(self) -> bool:

@@ -12,15 +12,13 @@ import torch
 from burnish import torch_private
 from burnish.graph.execute import call
 from burnish.graph.floor import CONTRACTIONS
-from burnish.graph.graph import Graph, Node, map_refs, names_in
+from burnish.graph.graph import LAYERS, Graph, Node, map_refs, names_in
 from burnish.problem.tensors import Meta
 
 MIN_STEPS, MAX_BODY = 8, 96
 MIN_STEPS_WITHOUT_INPUT = 32
 """A shorter loop that reads no sequence is as well left unrolled."""
 MAX_STATE_WIDTH = 256
-LAYERS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
-"""Calls that are loops themselves."""
 _NEIGHBOURS = ("roll", "conv", "pad", "pool", "slice_scatter")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from burnish.graph.loops import LAYERS
+from burnish.graph.graph import LAYERS
 from burnish.torch_private import OpOverload, signature_of
 
 

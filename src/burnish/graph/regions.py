@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from burnish.graph.affinities import prologues_in, thin_products
 from burnish.graph.floor import CONTRACTIONS, flops_of
-from burnish.graph.graph import SMALL_BYTES, Graph, Names, Node, Ref, names_in
-from burnish.graph.loops import LAYERS, Loop, find_loops
+from burnish.graph.graph import LAYERS, SMALL_BYTES, Graph, Names, Node, Ref, names_in
+from burnish.graph.loops import Loop, find_loops
 
 MAX_NODES = 96
 """Compile time grows faster than a kernel does, so long chains are cut."""

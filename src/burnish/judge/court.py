@@ -27,7 +27,7 @@ from burnish.judge.turns import Turns
 from burnish.judge.verdict import Timing, Verdict
 from burnish.problem import fp8, memory, varying
 from burnish.problem.candidate import Candidate
-from burnish.problem.problem import Domain, Instance, Problem, blamed_on, files_read
+from burnish.problem.problem import Domain, Instance, Problem, Settings, blamed_on, files_read
 from burnish.problem.sizes import typical
 from burnish.runtime import binding
 from burnish.runtime.guards import Kernels
@@ -153,6 +153,7 @@ class Court:
             "card": card.name if card else "the CPU",
             "capability": list(card.capability) if card else None,
             "tf32": tf32[0],
+            "tf32_by_flags": _tf32_by_flags(problem.settings, graph) if graph and self.device != "cpu" else [],
             "default_dtype": str(torch.get_default_dtype()) if graph and graph.takes_default_dtype else None,
             "holders": instance.holders,
             "sizes": varying.for_guards(instance.shapes),
@@ -326,6 +327,14 @@ def _check_bytes(graph: Graph) -> float:
         for names in ([*graph.inputs, *graph.state], graph.weights)
     )
     return CHECK_COPIES * (weights / 4 + inputs + activation_bytes(graph))
+
+
+def _tf32_by_flags(settings: Settings, graph: Graph) -> list[str]:
+    """Where kernels may use TF32 only as long as PyTorch's flags allow it."""
+    products = settings.tf32_by_flag and any(meta.dtype == torch.float32 for meta in graph.metas.values())
+    is_asked_for = settings.precision != "default" and not settings.tf32_by_flag
+    convolutions = settings.tf32_convolutions and graph.has_fp32_for_cudnn and not is_asked_for
+    return ["products"] * products + ["convolutions"] * convolutions
 
 
 def _convolves(graph: Graph) -> bool:

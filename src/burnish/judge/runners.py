@@ -11,10 +11,9 @@ from burnish.graph.graph import Graph
 from burnish.judge.case import Call, Runner
 from burnish.problem.candidate import Candidate
 from burnish.problem.problem import Instance
-from burnish.runtime import binding
+from burnish.runtime import binding, results
 from burnish.runtime.guards import Kernels
 from burnish.runtime.module import accelerate
-from burnish.torch_private import pytree
 
 
 def of_graph(graph: Graph) -> Runner:
@@ -37,7 +36,7 @@ def of_model(instance: Instance, state: Sequence[str], forward: Callable[[list[t
 
     def call(inputs: list[torch.Tensor]) -> Sequence[Any]:
         try:
-            return pytree.tree_leaves(forward(inputs))
+            return results.flatten(forward(inputs))[0]
         finally:
             for key in state:
                 undo_reassignment(instance.model, key, own[key])
@@ -80,12 +79,11 @@ def of_plan(instance: Instance, state: Sequence[str], kernels: Kernels) -> Runne
 
         def forward(inputs: list[torch.Tensor]) -> Any:
             args, kwargs = instance.arguments(inputs)
-            if accelerator.output_spec is None:  # this call only shows how the results are nested
+            if accelerator.saved is None and not accelerator.shown:
                 spare = copy.deepcopy(instance.model) if state else instance.model
                 with torch.random.fork_rng():
-                    accelerator.output_spec = pytree.tree_structure(
-                        instance.call([own.clone() for own in inputs], spare)
-                    )
+                    example = instance.call([own.clone() for own in inputs], spare)
+                accelerator.shown[accelerator.device_of(inputs)] = results.flatten(example)[1]
             result = instance.naming_holders(fast)(*args, **kwargs)
             if accelerator.fallbacks:
                 raise RuntimeError(f"the call fell back to the original, which tests nothing: {accelerator.reason}")

@@ -17,9 +17,9 @@ from torch import nn
 from burnish.errors import BurnishError, describe
 from burnish.problem.sizes import Range, ranges_in
 from burnish.problem.tensors import Meta
-from burnish.runtime import binding, trees
+from burnish.runtime import binding, results, trees
 from burnish.runtime.replay import Pass
-from burnish.torch_private import is_out_of_memory, pytree
+from burnish.torch_private import is_out_of_memory
 
 Precision = Literal["default", "tf32", "bf16", "fp16", "fp8"]
 Domain = Literal["real", "weight", "saved", "positive", "unit", "discrete", "fixed"]
@@ -38,6 +38,7 @@ class Settings:
     eval: bool = False
     precision: Precision = "default"
     tf32_convolutions: bool = True  # PyTorch's default
+    tf32_by_flag: bool = False  # whether the precision is tf32 only because the caller had set PyTorch's flag
     domains: Mapping[str, Domain] = field(default_factory=dict)
     inplace: bool = False  # whether the result takes the weights over, and so should keep no second copy of them
     # The caller's defaults for new tensors. A graph shows what follows from them, so they are no part of any key.
@@ -111,7 +112,7 @@ class Instance:
         def call(*args: Any, **kwargs: Any) -> Any:
             given = binding.by_name(binding.positional_names(self.model), args, kwargs)
             names = {id(given[name]): trees.stand_in(number) for number, name in enumerate(self.holders)}
-            return pytree.tree_map(lambda leaf: names.get(id(leaf), leaf), model(*args, **kwargs))
+            return results.mapped(lambda leaf: names.get(id(leaf), leaf), model(*args, **kwargs), names)
 
         return call if self.holders else model
 
@@ -127,7 +128,7 @@ class Instance:
             result = model(*args, **kwargs)
         if any(tensor.dtype == half for tensor in (*inputs, *self.model.parameters())):
             return result
-        return pytree.tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == half else t, result)
+        return results.mapped(lambda own: own.float() if torch.is_tensor(own) and own.dtype == half else own, result)
 
 
 def _with_default_device(device: str, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -30,6 +30,13 @@ class FallbackError(RuntimeError):
     """The same, with `strict=True`."""
 
 
+def allows_tf32(kind: str) -> bool:
+    """In "products" or in "convolutions". Reading `allow_tf32` raises once the newer flags have been set."""
+    backends: Any = torch.backends
+    flags = [backends.cuda.matmul] if kind == "products" else [backends.cudnn.conv, backends.cudnn.rnn]
+    return all(own.fp32_precision == "tf32" for own in flags)
+
+
 @dataclass
 class Kernels:
     """A verified plan, and the conditions under which it was verified."""
@@ -43,6 +50,9 @@ class Kernels:
 
     def is_too_random(self) -> bool:
         return getattr(self.plan, "ATOMIC", False) and torch.are_deterministic_algorithms_enabled()
+
+    def is_too_coarse(self) -> bool:
+        return not all(map(allows_tf32, self.interface.get("tf32_by_flags", ())))
 
     def runs_on(self, device: torch.device) -> bool:
         if self.interface["device"] == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
@@ -62,8 +72,13 @@ class Accelerator:
         self.names = binding.positional_names(model)
         self.fallbacks, self.reason = 0, ""
         saved = kernels.interface["outputs"]
-        self.output_spec = pytree.treespec_loads(saved) if saved else None
+        self.saved = pytree.treespec_loads(saved) if saved else None
+        self.shown: dict[torch.device, pytree.TreeSpec] = {}  # by a call of the original, where none could be saved
         self.forget()
+
+    def nesting(self, device: torch.device) -> pytree.TreeSpec | None:
+        """That of the results, if it is known yet."""
+        return self.shown.get(device) if self.saved is None else self.saved
 
     def forget(self) -> None:
         self.watch: Watch | None = None
@@ -115,7 +130,7 @@ class Accelerator:
     ) -> tuple[list[torch.Tensor], torch.device, str | None]:
         """A call's input tensors and their device; and why it must go to the original, if it must."""
         facts: list[Any] = [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cuda", "cpu"))]
-        facts += torch.get_default_dtype(), self.kernels.is_too_random()
+        facts += torch.get_default_dtype(), self.kernels.is_too_random(), self.kernels.is_too_coarse()
         given: list[torch.Tensor] = []
         try:
             self.sketcher.add([args, kwargs], facts, given)
@@ -129,7 +144,7 @@ class Accelerator:
             return inputs, device, self._sharing(inputs)
         arguments = binding.by_name(self.names, args, kwargs)
         inputs = trees.tensors_in([arguments.get(name) for name in self.kernels.interface["inputs"]])
-        device, reason = self._device(inputs), self._objection(arguments, inputs)
+        device, reason = self.device_of(inputs), self._objection(arguments, inputs)
         places = {id(tensor): place for place, tensor in enumerate(given)}
         plain = len(places) == len(given) and all(tensor.layout == torch.strided for tensor in given)
         if key and not reason and plain and places.keys() == set(map(id, inputs)):
@@ -150,7 +165,7 @@ class Accelerator:
             return objection
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             return "an input requires gradients, and only inference was verified"
-        device = self._device(inputs)
+        device = self.device_of(inputs)
         if not self.kernels.runs_on(device):
             return self._misplaced(device)
         placed = itertools.chain(inputs, self.tensors[:1])
@@ -160,6 +175,8 @@ class Accelerator:
             return "autocast is on"
         if self.kernels.is_too_random():
             return "deterministic algorithms are asked for, and the kernels add in no fixed order"
+        if self.kernels.is_too_coarse():
+            return "TF32 is turned off, but was allowed when the kernels were verified"
         now, verified = str(torch.get_default_dtype()), self.kernels.interface.get("default_dtype")
         if verified and now != verified:
             return f"the default dtype is {now}, but {verified} was verified"
@@ -188,7 +205,7 @@ class Accelerator:
     def _misplaced(self, device: torch.device) -> str:
         return f"the tensors are on {device}, but the kernels were made for {self.kernels.interface['card']}"
 
-    def _device(self, inputs: list[torch.Tensor]) -> torch.device:
+    def device_of(self, inputs: list[torch.Tensor]) -> torch.device:
         tensors = [tensor for tensor in (*inputs, *self.tensors[:1]) if tensor.dim() > 0] or inputs
         return tensors[0].device if tensors else torch.device(self.kernels.interface["device"])
 
@@ -199,7 +216,7 @@ class Accelerator:
                 modes.enter_context(torch.no_grad())
             if device.type == "cuda" and device.index != torch.cuda.current_device():
                 modes.enter_context(torch.cuda.device(device))
-            if self.kernels.interface["tf32"] and torch.backends.cuda.matmul.fp32_precision != "tf32":
+            if self.kernels.interface["tf32"] and not allows_tf32("products"):
                 modes.enter_context(_tf32_products())
             yield
 
@@ -233,8 +250,9 @@ class Accelerator:
             arguments = binding.by_name(self.names, *call)
             holders = {trees.stand_in(number): arguments[name] for number, name in enumerate(names)}
             outputs = [holders.get(output, output) if isinstance(output, str) else output for output in outputs]
-        assert self.output_spec is not None
-        return outputs[0] if self.output_spec.is_leaf() else pytree.tree_unflatten(outputs, self.output_spec)
+        nesting = self.nesting(device)
+        assert nesting is not None
+        return outputs[0] if nesting.is_leaf() else nesting.unflatten(outputs)
 
     def warm_up(self, model: nn.Module) -> None:
         """Run the kernels once on zeros, with copies of whatever they write to."""
@@ -242,7 +260,7 @@ class Accelerator:
             self.refresh(model)
             if self.mismatch:
                 return self.fall_back(self.mismatch)
-            device = self._device([])
+            device = self.device_of([])
             if not self.tensors:  # with no weights to say where it runs
                 device = torch.empty(0, device=device if torch.cuda.is_available() else "cpu").device
             if not self.kernels.runs_on(device):

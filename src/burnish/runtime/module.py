@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from . import binding, trees
+from . import binding, results, trees
 from .guards import Accelerator, Kernels
 from .replay import Run
 from .watching import onlooker
@@ -35,12 +35,13 @@ def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
             inputs, device, reason = fast.admit(args, kwargs)
             if reason:
                 fast.fall_back(reason)
-            run = None if reason or fast.output_spec is None else fast.prepared(device)
+            run = None if reason or fast.nesting(device) is None else fast.prepared(device)
         if run:
             return fast.call(run, inputs, device, (args, kwargs))
         result = original.forward(self, *args, **kwargs)
         if not reason:  # a class of the user's own cannot be named in a file, so the first call shows it
-            fast.output_spec = pytree.tree_structure(result)
+            holders = filter(trees.is_holder, (*args, *kwargs.values()))
+            fast.shown[device] = results.flatten(result, {*map(id, holders)})[1]
         return result
 
     hidden = torch._disable_dynamo(forward)
@@ -49,7 +50,12 @@ def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
         self._accelerator.forget()  # tensors made in inference mode keep no version to compare
         return original.load_state_dict(self, *args, **kwargs)
 
-    return _subclass(original, forward=forward, load_state_dict=load_state_dict)
+    def get_compiled_call(self: Any, *_: Any) -> Any:
+        """What transformers asks for when it generates with a static cache."""
+        return self.__call__
+
+    compiled = {"get_compiled_call": get_compiled_call} if hasattr(original, "get_compiled_call") else {}
+    return _subclass(original, forward=forward, load_state_dict=load_state_dict, **compiled)
 
 
 def _subclass(original: type[nn.Module], **methods: Any) -> type[nn.Module]:
@@ -74,7 +80,7 @@ def _subclass(original: type[nn.Module], **methods: Any) -> type[nn.Module]:
 def interface_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any) -> dict[str, Any]:
     """The part of `Kernels.interface` that one example call shows."""
     try:
-        outputs = pytree.treespec_dumps(pytree.tree_structure(result))
+        outputs = pytree.treespec_dumps(results.flatten(result)[1])
     except (NotImplementedError, TypeError):
         outputs = None
     arguments = binding.by_name(binding.positional_names(model), args, kwargs)

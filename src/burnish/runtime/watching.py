@@ -13,8 +13,6 @@ from . import binding
 from .trees import MAX_DEPTH, is_array
 
 MAX_REMEMBERED = 1024
-MAX_ARRAY_BYTES = 2**16
-"""A write to a larger NumPy array goes unnoticed, as one through `.data` does."""
 _EXACT = frozenset([bool, int, str, torch.dtype, torch.device, type(None)])
 
 
@@ -55,9 +53,9 @@ def all_that_holds(model: nn.Module) -> list[Any]:
 
 
 def changeable(values: Iterable[Any], depth: int = 0) -> Iterator[Any]:
-    """The containers and small arrays among them, and within them."""
+    """The containers and arrays among them, and within them."""
     for value in values if depth <= MAX_DEPTH else ():
-        if isinstance(value, (dict, list, set)) or (is_array(value) and 0 < value.nbytes <= MAX_ARRAY_BYTES):
+        if isinstance(value, (dict, list, set)) or is_array(value):
             yield value
         if isinstance(value, (dict, list, tuple)):
             yield from changeable(value.values() if isinstance(value, dict) else value, depth + 1)

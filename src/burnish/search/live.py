@@ -18,7 +18,7 @@ from burnish.problem.live import LiveProblem
 from burnish.problem.problem import Domain, Instance, Precision, Settings
 from burnish.problem.varying import Dims
 from burnish.runtime import trees
-from burnish.runtime.guards import Kernels
+from burnish.runtime.guards import Kernels, allows_tf32
 from burnish.search import budget
 from burnish.search.llm import LLM
 from burnish.search.optimize import reuse_or_optimize, stored
@@ -75,12 +75,12 @@ def settings_for(model: nn.Module, inputs: Any, precision: Precision, domains: M
     if len(devices) > 1:
         raise BurnishError(f"The model and its inputs must be on one device, but are on {' and '.join(devices)}.")
     device = choose_device(devices[0] if devices else "cpu")
-    cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` raises once the newer flags have been set
-    allowed = device != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32" and precision == "default"
+    allowed = device != "cpu" and allows_tf32("products") and precision == "default"
     return Settings(
         device=device,
         precision="tf32" if allowed else precision,
-        tf32_convolutions=cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32",
+        tf32_convolutions=allows_tf32("convolutions"),
+        tf32_by_flag=allowed,
         domains=dict(domains),
         default_dtype=torch.get_default_dtype(),
         makes_on_device=device != "cpu" and torch.get_default_device().type != "cpu",

@@ -9,15 +9,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from burnish.compiler.compile import RegionCompiler, regions_of
 from burnish.device.cards import cores
 from burnish.errors import BurnishError, describe
 from burnish.graph import rewrites, source
 from burnish.graph.floor import contraction_seconds, work_of
 from burnish.graph.graph import Graph
-from burnish.graph.loops import LAYERS
 from burnish.graph.regions import Layout, Region, cut
 from burnish.judge.court import Scope, Survey
 from burnish.judge.judge import Judge
@@ -208,8 +205,7 @@ class Planner:
         if not self.workshop.timed:  # nor does the reference on a CPU
             return False, False
         products, convolutions = self.survey.tf32
-        own = [node for node in region.graph.nodes if node.op.startswith("conv") or node.op in LAYERS]
-        if convolutions and any(region.graph.metas[node.outputs[0]].dtype == torch.float32 for node in own):
+        if convolutions and region.graph.has_fp32_for_cudnn:
             error = self.judge.try_out(Scope(self.graph, region), source.as_pytorch(region.graph)).reference_error
             convolutions = error is None or error > FP32_ERROR
         return products, convolutions

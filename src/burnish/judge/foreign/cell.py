@@ -20,7 +20,8 @@ from burnish.judge.case import kind
 from burnish.judge.foreign import adapters, gradients, guards, sandbox, stopwatch, tracing, tray
 from burnish.judge.foreign.guards import Bands, Breach
 from burnish.judge.foreign.protocol import Brief, Mode, Quarters, Reply
-from burnish.torch_private import avoid_shared_headers, pytree
+from burnish.runtime import results
+from burnish.torch_private import avoid_shared_headers
 
 _SETTLING_CALLS = 2
 """Compilers may start threads of their own during these."""
@@ -86,7 +87,7 @@ class Cell:
     def _forward(self, inputs: list[torch.Tensor]) -> Sequence[Any]:
         if self.wanted:
             return gradients.differentiate(self.adapter.forward, inputs, self.adapter.places, self.wanted)
-        return pytree.tree_leaves(self.adapter.forward(inputs))
+        return results.flatten(self.adapter.forward(inputs))[0]
 
     def _stage(self, mode: Mode, new_weights: bool) -> list[torch.Tensor]:
         """Two calls in three reuse the same tensors with new values, and the third gets new ones elsewhere."""

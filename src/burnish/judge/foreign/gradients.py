@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from burnish.torch_private import pytree
+from burnish.runtime import results
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def differentiate(
         inputs = [t.detach().requires_grad_() if place in wanted.inputs else t for place, t in enumerate(inputs)]
         leaves = [inputs[place] for place in wanted.inputs]
         leaves += [weights[key].requires_grad_() for key in wanted.parameters]
-        outputs = pytree.tree_leaves(forward(inputs))
+        outputs = results.flatten(forward(inputs))[0]
         pairs = [
             (outputs[place], gradient)
             for place, gradient in zip(wanted.outputs, incoming)
