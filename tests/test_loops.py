@@ -11,6 +11,7 @@ from subjects import CARD, DEVICE, SPECIAL, Subject, launches
 from torch import nn, randn
 
 from burnish.compiler.form import Form
+from burnish.graph import rewrites
 from burnish.graph.loops import find_loops
 
 pytestmark = pytest.mark.triton
@@ -101,7 +102,59 @@ class Stepped(nn.Module):
         return torch.stack(outputs), c
 
 
+def assigned_backwards(rewards, values):
+    found, ends, last = torch.zeros_like(rewards), torch.empty_like(rewards), 0
+    for t in reversed(range(len(rewards))):
+        found[t] = last = rewards[t] - values[t] + 0.9 * values[t].sigmoid() * last
+        ends[t : t + 1] = last.tanh()
+    return found, ends
+
+
+def read_back(x):
+    out = torch.zeros_like(x)
+    for t in range(1, x.shape[1]):
+        out[:, t] = 0.9 * out[:, t - 1].float() + x[:, t].float()
+    return out
+
+
+def trajectory(force, x):
+    path = [x]
+    for now in force:
+        path.append(path[-1] + 0.1 * (now - path[-1].sin()))
+    return torch.stack(path, 1), torch.stack(path[2:])
+
+
+def chain_of_tags(scores, moves):
+    total = scores[:, 0]
+    for t in range(1, scores.shape[1]):
+        total = torch.logsumexp(total[:, :, None] + moves + scores[:, t, None], 1)
+    return total
+
+
+def best_path(scores, moves):
+    best, back = scores[0], []
+    for now in scores[1:]:
+        best, previous = (best[..., None] + moves).max(-2)
+        best = best + now
+        back.append(previous)
+    return best, torch.stack(back)
+
+
+def a_matrix_for_each_row(x, matrices):
+    h = x[0]
+    for now in x[1:]:
+        h = (matrices @ h[..., None])[..., 0].tanh() + now
+    return h
+
+
 LOOPS = {
+    "assigned backwards": lambda n: (assigned_backwards, randn(n + 1, 70), randn(n + 1, 70)),
+    "read back": lambda n: (read_back, randn(3, n + 1, 20)),
+    "stacks with the first state, and without the second": lambda n: (trajectory, randn(n, 3, 20), randn(3, 20)),
+    "sums over pairs": lambda n: (chain_of_tags, randn(3, n, 9), randn(9, 9)),
+    "best of pairs": lambda n: (best_path, randn(n, 2, 12), randn(12, 12)),
+    "one row of pairs": lambda n: (best_path, randn(n, 5), randn(5, 5)),
+    "a matrix for each row": lambda n: (a_matrix_for_each_row, randn(n, 3, 6), randn(3, 6, 6) / 3),
     "input joined to the state": lambda n: (Joined(), randn(3, n, 14), randn(3, 20)),
     "one row": lambda n: (Gated(), randn(n, 1, 14), randn(1, 20)),
     "library cell": lambda n: (Stepped(), randn(n, 17, 14), randn(17, 20)),
@@ -123,6 +176,7 @@ def test_a_loop_is_one_kernel_whatever_its_length(name, dtype):
     for steps in (9, 21):
         model, *inputs = LOOPS[name](steps)
         subject = Subject(model.to(dtype) if isinstance(model, nn.Module) else model, *(x.to(dtype) for x in inputs))
+        subject.cut(rewrites.apply(subject.graph, rewrites.stack_assignments) or subject.graph)
         candidate = subject.assert_right(trials=SPECIAL)
         assert launches(candidate).count("loop_kernel") == 1 and subject.left_to_pytorch == []
         lengths.append(

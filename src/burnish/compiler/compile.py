@@ -58,7 +58,8 @@ class Coverage:
 
 
 def regions_of(graph: Graph) -> Layout:
-    graph = expansions.copied_for_readers(graph, Coverage(graph))
+    looped, coverage = {id(node) for loop in find_loops(graph, graph.nodes) for node in loop.nodes}, Coverage(graph)
+    graph = expansions.copied_for_readers(graph, lambda node: id(node) not in looped and coverage(node))
     coverage = Coverage(graph)
     return cut_for_joining(layouts.for_readers(cut(graph, coverage)), coverage)
 

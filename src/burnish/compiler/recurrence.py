@@ -13,13 +13,15 @@ from typing import Any
 
 from burnish.compiler import inlining
 from burnish.compiler.ir.expr import FLOAT, Const, Expr, Load, Op, Reduce, Tensor, find, position, rewrite
-from burnish.compiler.ir.index import Axis, Index, flatten, unflatten, weighted
+from burnish.compiler.ir.index import Axis, Index, constant, flatten, unflatten, weighted
 from burnish.compiler.ir.stages import Program, Stage, indices_of
 from burnish.compiler.lowering import Lowering
 from burnish.compiler.streams import Puller, Unfit
 from burnish.graph.graph import Graph, Names
-from burnish.graph.loops import MAX_STATE_WIDTH, Loop, Window
+from burnish.graph.loops import MAX_STATE_WIDTH, Loop, Stack, Window
 from burnish.problem.tensors import Meta
+
+MAX_PAIRS = 128 * 128
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Steps:
     states: Sequence[State]
     stacks: Sequence[tuple[Tensor, Callable[[Index, Sequence[Index]], Load]]]  # at every step
     finals: Sequence[tuple[Tensor, Callable[[Sequence[Index]], Load]]]
+    others: Sequence[tuple[Tensor, Callable[[Sequence[Index]], Load]]] = ()  # made before it, and put in its stacks
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,12 @@ class Recurrence:
     axes: tuple[Axis, ...]  # each held whole
     carries: tuple[Carry, ...]
     stores: tuple[tuple[Load, Expr], ...]  # at every step
+    copies: tuple[tuple[Load, Expr], ...]  # stored once
+
+    @property
+    def values(self) -> list[Expr]:
+        """Those that each step works out."""
+        return [*(carry.following for carry in self.carries), *(value for _, value in self.stores)]
 
 
 def lower_loop(
@@ -74,19 +83,24 @@ def lower_loop(
         State(before[name], values[own], lowering.define(graph.metas[name], _seen(lowering.tensor(first.base), first)))
         for name, (own, first) in loop.carries.items()
     ]
-    stacks = [
-        (values[own], functools.partial(_in_stack, lowering.tensor(name), dim, values[own].shape[1:]))
-        for name, (own, dim) in loop.stacks.items()
-    ]
+    stacks, others = [], []
+    for name, stack in loop.stacks.items():
+        shape = values[stack.value].shape[1:]
+        place = functools.partial(_in_stack, lowering.tensor(name), stack.dim, shape)
+        stacks.append((values[stack.value], functools.partial(_in_order, place, stack)))
+        others += [
+            (_reshaped(lowering, window, shape), functools.partial(place, constant(slot)))
+            for slot, window in stack.others.items()
+        ]
     finals = [(values[own], lowering.tensor(name).__getitem__) for name, own in loop.finals.items()]
-    return rolled(Steps(loop.steps, states, stacks, finals), lowering, frozen, also)
+    return rolled(Steps(loop.steps, states, stacks, finals, others), lowering, frozen, also)
 
 
 def rolled(steps: Steps, lowering: Lowering, frozen: set[str], also: list[Tensor]) -> tuple[Program, Recurrence]:
     """Takes the stages out of `lowering`."""
     names, states = lowering.names, {state.before for state in steps.states}
     wanted = [tensor for state in steps.states for tensor in (state.after, state.initial)]
-    outputs = frozenset([*wanted, *(tensor for tensor, _ in (*steps.stacks, *steps.finals)), *also])
+    outputs = frozenset([*wanted, *(tensor for tensor, _ in (*steps.stacks, *steps.finals, *steps.others)), *also])
     weights = frozenset(tensor for name, tensor in lowering.tensors.items() if name in frozen)
     program = inlining.simplify(Program(tuple(lowering.stages), outputs, weights), names, unrolls=False)
     lowering.stages.clear()
@@ -103,8 +117,8 @@ def rolled(steps: Steps, lowering: Lowering, frozen: set[str], also: list[Tensor
             recurrence = _Fitting(shape, column, steps.count, inside).recurrence(steps, before, names)
         except Unfit:
             continue
-        roots = [value for carry in recurrence.carries for value in (carry.initial, carry.following) if value]
-        read = {load.tensor for load in find(Load, *roots, *(value for _, value in recurrence.stores))}
+        once = [*(carry.initial for carry in recurrence.carries), *(value for _, value in recurrence.copies)]
+        read = {load.tensor for load in find(Load, *filter(None, once), *recurrence.values)}
         kept = frozenset(tensor for tensor in before if tensor in read or tensor in also)
         return dataclasses.replace(program, stages=inlining.live(list(before.values()), kept), outputs=kept), recurrence
     raise Unfit
@@ -137,6 +151,18 @@ def _in_stack(stack: Tensor, dim: int, shape: Sequence[int], step: Index, at: Se
     dim %= len(stack.shape)
     at = unflatten(flatten(at, shape), [*stack.shape[:dim], *stack.shape[dim + 1 :]])
     return stack[(*at[:dim], step, *at[dim:])]
+
+
+def _in_order(place: Callable[[Index, Sequence[Index]], Load], stack: Stack, step: Index, at: Sequence[Index]) -> Load:
+    return place(step * stack.direction + stack.first, at)
+
+
+def _reshaped(lowering: Lowering, window: Window, shape: tuple[int, ...]) -> Tensor:
+    base = lowering.tensor(window.base)
+    element = _seen(base, window)
+    return lowering.define(
+        Meta.dense(shape, base.meta.dtype), lambda at: element(unflatten(flatten(at, shape), window.shape))
+    )
 
 
 def _with_steps(tensor: Tensor, steps: int) -> Tensor:
@@ -197,7 +223,8 @@ class _Fitting:
         self.column, self.rank, self.step, self.inside = column, len(shape), Axis("step", steps), inside
         self.row = Axis("row", math.prod(size for dim, size in enumerate(shape) if dim != column))
         # No index mentions a lone row. The step then tells the state's values from the weights.
-        self.puller = Puller(self.row, (self.step,), inside) if self.row.extent > 1 else Puller(self.step, (), inside)
+        row, fixed = (self.row, [self.step]) if self.row.extent > 1 else (self.step, [])
+        self.puller = Puller(row, fixed, inside, MAX_PAIRS)
 
     def _at(self, shape: Sequence[int]) -> tuple[Index, ...]:
         """The element of a value that the row and its column compute."""
@@ -232,10 +259,11 @@ class _Fitting:
             initial = before[state.initial].value_at(at) if state else None
             final = finals[tensor](at) if tensor in finals else None
             carries.append(Carry(tensor[(self.step.index, *at)], reads, initial, value, final))
+        copies = [(place(at := self._at(own.shape)), before[own].value_at(at)) for own, place in steps.others]
         axes = tuple(axis for known in self.puller.pool.values() for axis in known)
         if any(axis.extent > MAX_STATE_WIDTH for axis in axes):
             raise Unfit
-        return Recurrence(names.fresh("loop_kernel"), self.step, self.row, axes, tuple(carries), tuple(stores))
+        return Recurrence(names.fresh("loop_kernel"), self.step, self.row, axes, (*carries,), (*stores,), (*copies,))
 
     def _is_own(self, load: Load, at: Sequence[Index]) -> bool:
         """Whether it reads the row's own state, whole, along any axis of that length."""

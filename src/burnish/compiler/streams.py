@@ -40,11 +40,18 @@ def factors_of(reduce: Reduce, row: Axis) -> tuple[Expr, Expr] | None:
     )
 
 
+def is_dot(reduce: Reduce, row: Axis, other: Axis) -> bool:
+    factors = factors_of(reduce, row)
+    return factors is not None and other not in factors[0].axes
+
+
 class Puller:
     """Writes stages into the values that read them, where each then is a tile of the rows by one other axis."""
 
-    def __init__(self, row: Axis, fixed: Sequence[Axis], producers: Mapping[Tensor, Stage]) -> None:
-        """A program has one position along each `fixed` axis."""
+    def __init__(self, row: Axis, fixed: Sequence[Axis], producers: Mapping[Tensor, Stage], pairs: int = 0) -> None:
+        """A program has one position along each `fixed` axis. A reduction that is no dot may take a value for each pair
+        of places along two axes, if there are at most so many `pairs`."""
+        self.pairs = pairs
         self.row, self.fixed, self.producers = row, {axis for axis in fixed if axis.extent > 1}, producers
         self.pool: dict[int, list[Axis]] = {}
         self.pulled: set[Stage] = set()
@@ -71,11 +78,14 @@ class Puller:
             except Unfit:
                 return node, frozenset()
         if isinstance(node, Reduce) and others:
-            factors, (k,), (other,) = factors_of(node, self.row), node.over, others
-            if not factors or other in factors[0].axes or min(k.extent, other.extent) > MAX_NARROW:
+            if len(others) > 1:
                 raise Unfit
-            left, stages = self._visit(factors[0], k)
-            return Reduce("sum", (k,), (left * factors[1],), 0), stages
+            factors, (k,), (other,) = factors_of(node, self.row), node.over, others
+            if factors and other not in factors[0].axes and min(k.extent, other.extent) <= MAX_NARROW:
+                left, stages = self._visit(factors[0], k)
+                return Reduce("sum", (k,), (left * factors[1],), 0), stages
+            if not self.pairs or k.extent * other.extent > self.pairs:
+                raise Unfit
         if not isinstance(node, (Op, Reduce)):
             return node, frozenset()
         found = [self._visit(child, node.over[0] if isinstance(node, Reduce) else context) for child in node.children]

@@ -4,6 +4,7 @@ Views are looked through. So however a step takes its slice of a sequence, it re
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +19,7 @@ from burnish.problem.tensors import Meta
 MIN_STEPS, MAX_BODY = 8, 96
 MIN_STEPS_WITHOUT_INPUT = 32
 """A shorter loop that reads no sequence is as well left unrolled."""
-MAX_STATE_WIDTH = 256
+MAX_STATE_WIDTH, MAX_OTHERS = 256, 4
 _NEIGHBOURS = ("roll", "conv", "pad", "pool", "slice_scatter")
 
 
@@ -34,6 +35,17 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """One value of each step, in order or reversed. Steps that would lie beyond its ends are left out."""
+
+    value: str  # the body's name for it
+    dim: int
+    first: int  # the place of the first step
+    direction: int
+    others: dict[int, Window]  # by their places: what was there before the loop, such as the first state
+
+
+@dataclass(frozen=True)
 class Loop:
     nodes: tuple[Node, ...]  # all of its calls but the views, and the stacks of its results
     steps: int
@@ -41,13 +53,14 @@ class Loop:
     windows: dict[str, Window]  # what each name that they read stands for
     carries: dict[str, tuple[str, Window]]  # a value of the step before: this step's, and what it is at first
     finals: dict[str, str]  # a value of the last step that is read later, and the body's name for it
-    stacks: dict[str, tuple[str, int]]  # each stack, with the body's value that it holds and the dimension of the steps
+    stacks: dict[str, Stack]
 
 
 class _Views:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.producers = graph, graph.producers()
         self.known: dict[str, tuple[str, torch.Tensor]] = {}
+        self.order = {name: place for place, node in enumerate(graph.nodes) for name in node.outputs}
 
     def _stand_in(self, name: str) -> tuple[str, torch.Tensor]:
         if name not in self.known:
@@ -74,7 +87,7 @@ def find_loops(graph: Graph, nodes: Sequence[Node]) -> Iterator[Loop]:
     """Among some of the graph's calls, which are in order. Only where sizes are fixed."""
     if graph.sizes:
         return
-    calls = [node for node in nodes if not node.is_view]
+    calls = [node for node in nodes if not (node.is_view or (node.op == "stack" and len(node.reads) >= MIN_STEPS))]
     kinds: dict[object, int] = {}
     codes = [kinds.setdefault(_kind(graph, node), len(kinds)) for node in calls]
     start, views = 0, _Views(graph)
@@ -137,17 +150,9 @@ def _rolled(views: _Views, steps: Sequence[Sequence[Node | None]]) -> Loop | Non
         if own.base in places:
             lag, place = 1 - places[own.base][0], places[own.base][1]
             wanted = [replace(own, base=made[step - lag][place]) for step in range(lag, len(names))]
-            shape = graph.metas[own.base].shape
-            whole = views.window(own.base)
-            if lag:  # the first step reads something else, in the same way or as the state itself
-                initial = first if own == whole else views.window(first.base)
-                if (
-                    initial.shape != shape
-                    or first.base in places
-                    or (own != whole and replace(first, base=own.base) != own)
-                ):
-                    return None
-                if carries.setdefault(own.base, (made[1][place], initial))[1] != initial:
+            if lag:
+                initial = None if first.base in places else _initial(views, own, first)
+                if initial is None or carries.setdefault(own.base, (made[1][place], initial))[1] != initial:
                     return None
         else:
             own, lag = replace(first, advance=own.offset - first.offset), 0
@@ -165,8 +170,23 @@ def _rolled(views: _Views, steps: Sequence[Sequence[Node | None]]) -> Loop | Non
     )
 
 
+def _initial(views: _Views, own: Window, first: Window) -> Window | None:
+    """What the state is at first, given that a step reads it as `own` where the first step reads `first`."""
+    whole, start = views.window(own.base), views.window(first.base)
+    if start.shape == whole.shape and replace(first, base=own.base) == own:
+        return start
+    theirs = dict(zip(zip(own.shape, own.strides), first.strides))
+    moving = [side for side in zip(whole.shape, whole.strides) if side[1]]
+    if own.offset or sorted(moving) != sorted(side for side in zip(own.shape, own.strides) if side[1]):
+        return None
+    if any(stride and not mine for mine, stride in zip(own.strides, first.strides)):
+        return None
+    strides = tuple(theirs[side] if side[1] else 0 for side in zip(whole.shape, whole.strides))
+    return replace(first, shape=whole.shape, strides=strides)
+
+
 def _with_results(views: _Views, loop: Loop, made: list[list[str]]) -> Loop | None:
-    """None if anything but a stack of all the steps reads one before the last."""
+    """None if anything but a stack of the steps reads one before the last."""
     graph, inside, stacks = views.graph, set(map(id, loop.nodes)), []
     places = {name: (step, place) for step, names in enumerate(made) for place, name in enumerate(names)}
     for node in (*graph.nodes, None):
@@ -175,20 +195,33 @@ def _with_results(views: _Views, loop: Loop, made: list[list[str]]) -> Loop | No
         names = _arguments(node) if node else names_in(graph.outputs)
         seen = [views.window(name) for name in names if name in graph.metas]
         read = [places[window.base] for window in seen if window.base in places]
-        if node and node.op in ("stack", "cat") and read and read == [(step, read[0][1]) for step in range(loop.steps)]:
-            dim, shape = node.named["dim"], seen[0].shape
-            in_order = all(w == replace(seen[0], base=w.base) for w in seen) and len(seen) == loop.steps
-            dense = seen[0].strides == tuple(s * (n > 1) for n, s in zip(shape, Meta.dense(shape, torch.bool).strides))
-            if (
-                in_order
-                and dense
-                and torch.Size(shape).numel() == graph.metas[seen[0].base].numel
-                and (node.op == "stack" or shape[dim] == 1)
-            ):
-                loop.stacks[node.outputs[0]] = made[1][read[0][1]], dim
-                stacks.append(node)
-                continue
+        if node and read and (stack := _stack_of(views, node, loop, made)):
+            loop.stacks[node.outputs[0]] = stack
+            stacks.append(node)
+            continue
         if any(step < loop.steps - 1 for step, _ in read):
             return None
         loop.finals.update((made[-1][place], made[1][place]) for _, place in read)
     return replace(loop, nodes=(*loop.nodes, *stacks))
+
+
+def _stack_of(views: _Views, node: Node, loop: Loop, made: list[list[str]]) -> Stack | None:
+    if node.op not in ("stack", "cat") or len(node.reads) < MIN_STEPS - 1:
+        return None
+    pieces, dim = [views.window(name) for name in _arguments(node)], node.named["dim"]
+    shape, start = pieces[0].shape, views.order[loop.nodes[0].outputs[0]]
+    others = {slot: piece for slot, piece in enumerate(pieces) if views.order.get(piece.base, -1) < start}
+    if len(others) > MAX_OTHERS or any(own.shape != shape for own in pieces) or (node.op == "cat" and shape[dim] > 1):
+        return None
+    slot = min(set(range(len(pieces))) - others.keys())
+    step = next((step for step, names in enumerate(made) if pieces[slot].base in names), None)
+    if step is None or views.graph.metas[pieces[slot].base].numel != math.prod(shape):
+        return None
+    place = made[step].index(pieces[slot].base)
+    strides = tuple(stride * (size > 1) for size, stride in zip(shape, Meta.dense(shape, torch.bool).strides))
+    for direction in (1, -1):
+        first = slot - step * direction
+        own = {first + number * direction: Window(names[place], shape, strides, 0) for number, names in enumerate(made)}
+        if all(piece == own.get(at, others.get(at)) for at, piece in enumerate(pieces)):
+            return Stack(made[1][place], dim, first, direction, others)
+    return None

@@ -1,5 +1,6 @@
 """Evaluating nested reductions on tiles of rows, with those that are products of two factors as dots."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from burnish.compiler.product import LOW_SCALE, precision_of
 from burnish.compiler.skeletons.blocks import blocks_of
 from burnish.compiler.skeletons.operands import Operand
 from burnish.compiler.skeletons.repairs import fails
-from burnish.compiler.streams import factors_of
+from burnish.compiler.streams import factors_of, is_dot
 from burnish.compiler.tiling import power_of_two
 from burnish.problem.sizes import largest
 
@@ -84,8 +85,32 @@ class DotEmitter(Emitter):
             self.blocks[own] = block, start or literal(0)
 
     def _compute(self, expr: Expr) -> Tile:
-        is_dot = isinstance(expr, Reduce) and expr.axes & self.twins.keys()
-        return self._dot(expr, None) if is_dot else super()._compute(expr)  # type: ignore[arg-type]
+        if not isinstance(expr, Reduce) or expr.over[0] not in self.twins or not expr.axes & self.twins.keys():
+            return super()._compute(expr)
+        (other,) = expr.axes & self.twins.keys()
+        return self._dot(expr, None) if is_dot(expr, self.row, other) else self._over_pairs(expr, other)
+
+    def _over_pairs(self, reduce: Reduce, other: Axis) -> Tile:
+        """With one row, the first dimension is free for the axis that is reduced."""
+        assert self.one_row
+        (k,), down = reduce.over, self.twins[reduce.over[0]]
+
+        @functools.cache
+        def turned(value: Expr) -> Expr:
+            if k not in value.axes:
+                return value
+            if isinstance(value, Op) and other in value.axes:
+                return (
+                    op(value.name, *map(turned, value.args))
+                    if value.name != "cast"
+                    else cast(turned(value.args[0]), value.dtype)
+                )
+            if other in value.axes:
+                return rewrite(value, {k: down.index})
+            tile = self.define("{}.T", self.tile(value), hint="down", dims=frozenset([0]))
+            return self.hold(tile, value.dtype, value.axes - {k} | {down})
+
+        return self.tile(Reduce(reduce.kind, (down,), tuple(map(turned, reduce.state)), reduce.part))
 
     def accumulated(self, reduce: Reduce, before: Expr) -> Tile:
         """`before`, plus the sum over the current block."""

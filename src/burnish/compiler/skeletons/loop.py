@@ -8,8 +8,10 @@ from burnish.compiler.emit import maths
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.ir.expr import Expr, Reduce, find
+from burnish.compiler.ir.index import Axis
 from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.skeletons.dots import MIN_DOT, DotEmitter
+from burnish.compiler.streams import is_dot
 from burnish.compiler.tiling import power_of_two
 from burnish.device.cards import Card
 
@@ -26,15 +28,30 @@ WEIGHTS_IN_A_THREAD = 200
 """The most that its registers hold beside the state."""
 
 
+def _across(loop: Recurrence) -> list[tuple[Reduce, Axis]]:
+    """The reductions that have a result for each place along another axis, as a dot has."""
+    return [(own, other) for own in find(Reduce, *loop.values) for other in own.axes.intersection(loop.axes)]
+
+
 def _weights(loop: Recurrence) -> int:
     """How many elements the right factors of its dots have."""
-    values = [*(carry.following for carry in loop.carries), *(value for _, value in loop.stores)]
-    sides = ((dot.over[0], other) for dot in find(Reduce, *values) for other in dot.axes.intersection(loop.axes))
-    return sum(power_of_two(k.extent) * power_of_two(other.extent) for k, other in sides)
+    distinct = {(own.parts[0], other) for own, other in _across(loop)}
+    return sum(power_of_two(own.extent) * power_of_two(other.extent) for own, other in distinct)
+
+
+def _row(loop: Recurrence) -> Axis:
+    return loop.row if loop.row.extent > 1 else loop.step
+
+
+def _takes_pairs(loop: Recurrence) -> bool:
+    return not all(is_dot(own, _row(loop), other) for own, other in _across(loop))
 
 
 def schedules(loop: Recurrence, card: Card) -> list[LoopSchedule]:
     """The likeliest first. Steps follow each other, so it takes many programs to hide their latency."""
+    if _takes_pairs(loop):
+        fitting = min(power_of_two(math.ceil(_weights(loop) / 512)), 16)
+        return [LoopSchedule(1, warps, 3) for warps in (fitting, fitting // 2, 2 * fitting, fitting // 4) if warps]
     if weights := _weights(loop):
         fewest = min(power_of_two(math.ceil(weights / (32 * WEIGHTS_IN_A_THREAD))), 16)
         alone = [LoopSchedule(1, warps, 3) for warps in (4, 8, 2, 16, 1) if warps >= fewest]
@@ -62,10 +79,10 @@ def lower(loop: Recurrence, schedule: LoopSchedule) -> Kernel:
     summary = f"Takes each row through {loop.step.extent} steps, with its state in registers."
     kernel = Kernel(loop.name, summary, math.ceil(loop.row.extent / schedule.rows))
     kernel.options["num_warps"] = schedule.warps
-    e = DotEmitter(kernel, loop.row if loop.row.extent > 1 else loop.step, frozenset(loop.axes), False, {})
+    e = DotEmitter(kernel, _row(loop), frozenset(loop.axes), False, {})
     e.one_row = schedule.rows == 1
     for axis in loop.axes:
-        e.bind_whole(axis, MIN_DOT if _weights(loop) else 1)
+        e.bind_whole(axis, MIN_DOT if _weights(loop) and not _takes_pairs(loop) else 1)
     size = e.constant("BLOCK_ROWS", schedule.rows)
     first = e.block_start(e.define("tl.program_id(0)"), size, loop.row.extent)
     e.bind_block(loop.row, 0, size, first, loop.row.extent % schedule.rows != 0)
@@ -76,6 +93,8 @@ def lower(loop: Recurrence, schedule: LoopSchedule) -> Kernel:
         dims = frozenset([0, *[1] * (column.hint != "1")])
         return e.define(form + " + {}" * len(start), size, column, *start, dims=dims, here=True, hint="state")
 
+    for place, value in loop.copies:
+        e.store(place, value)
     variables = [e.define("{}", filled(carry.initial, carry.shape), name="state", here=True) for carry in loop.carries]
     steps = f"tl.range({loop.step.extent}, num_stages={schedule.stages}, loop_unroll_factor={schedule.unroll})"
     with e.block(steps, variable="step") as step:

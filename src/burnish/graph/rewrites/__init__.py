@@ -4,6 +4,7 @@ A rewrite looks at one node and returns the value that replaces its first output
 replaces later nodes too puts their values in `Editor.also`.
 """
 
+from burnish.graph.rewrites.assignments import stack_assignments
 from burnish.graph.rewrites.chains import diagonal_as_scale, reorder_products
 from burnish.graph.rewrites.dead import drop_dead_work
 from burnish.graph.rewrites.driver import apply
@@ -21,11 +22,14 @@ from burnish.graph.rewrites.weights import channels_last, fold_batch_norm, fold_
 
 __all__ = ["ALWAYS_PAY", "REWRITES", "apply", "channels_last", "merge_siblings", "sort_scatter", "split_norm"]
 
-ALWAYS_PAY = [rule.__name__ for rule in (drop_dead_work, extend_concatenation, sort_scatter, merge_siblings)]
+ALWAYS_PAY = [
+    rule.__name__ for rule in (stack_assignments, drop_dead_work, extend_concatenation, sort_scatter, merge_siblings)
+]
 """With generated kernels, whatever PyTorch's calls make of them."""
 REWRITES: dict[str, Rewrite] = {
     rule.__name__: rule
     for rule in (  # each may expose work for those after it
+        stack_assignments,
         drop_dead_work,
         extend_concatenation,
         merge_max_pools,
