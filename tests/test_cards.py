@@ -27,6 +27,7 @@ PROGRAMS = {
     "stream": lambda: (lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), randn(4, 8, 500, 64).half()),
     "convolution": lambda: (nn.Conv2d(32, 64, 3, padding=1).half(), randn(8, 32, 28, 28).half()),
     "window": lambda: (lambda x: F.max_pool2d(x, 3, 1), randn(8, 8, 200, 200)),
+    "ordering": lambda: (lambda x: (x.topk(3)[0], x.sort()[0].cummax(-1)[1], x.logcumsumexp(-1)), randn(900, 100)),
     "wavefront": lambda: (nn.LSTM(64, 100, 2).bfloat16(), randn(9, 10, 64).bfloat16()),
 }
 

@@ -154,3 +154,17 @@ class Counting(nn.Module):
 def test_the_counters_of_many_layers_share_their_launches():
     candidate = Subject(Counting(), randn(40, 30)).assert_right()
     assert len(launches(candidate)) == 2 and "aten.copy_" not in candidate.source
+
+
+def test_a_long_chain_of_thin_products_is_cut_where_queries_meet_keys():
+    def layers(x, *weights):
+        for w in weights:
+            q, k, v = (x @ w.repeat(1, 3)).chunk(3, -1)
+            x = ((((q @ k.mT).softmax(-1) @ v) @ w).relu() @ w).tanh()
+        return x
+
+    regions = Subject(layers, randn(2, 40, 16), *randn(5, 16, 16)).layout.regions
+    assert [[node.op for node in region.nodes if not node.is_view][:2] for region in regions[1:]] == [
+        ["matmul", "softmax"]
+    ] * 4
+    assert len({region.graph.digest for region in regions[1:-1]}) == 1

@@ -8,7 +8,7 @@ from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import Graph, Node
 from burnish.problem.sizes import typical
 
-MAX_THIN = 256
+MAX_THIN, MAX_CHAIN = 256, 8
 _NORMS = ("rms_norm", "layer_norm", "native_layer_norm")
 _NO_EPILOGUE = frozenset(
     """cat pad constant_pad_nd upsample_nearest1d upsample_nearest2d upsample_nearest3d group_norm instance_norm
@@ -98,4 +98,32 @@ def thin_products(graph: Graph, frozen: set[str], flops: Mapping[int, int]) -> s
             found.update(
                 [id(node)] * (terms <= MAX_THIN * max(sizes, default=0) and node.op != "scaled_dot_product_attention")
             )
+    return found
+
+
+def chain_starts(graph: Graph, thin: set[int]) -> set[int]:
+    """The thin products at which a chain that would be too long is cut. If it can be, that is where the chain meets
+    itself, as queries meet keys: both must be stored there in any case."""
+    runs: list[list[list[Node]]] = [[]]  # of thin products in a row, each in the stretches between such meetings
+    ages: dict[str, int] = {}  # the number of the latest product that each value needs
+    products = first = 0
+    for node in graph.nodes:
+        seen = [ages.get(name, 0) for name in node.reads]
+        products += node.op in CONTRACTIONS
+        ages.update(dict.fromkeys(node.outputs, products if node.op in CONTRACTIONS else max(seen, default=0)))
+        if id(node) in thin:
+            if not runs[-1] or sum(age >= first for age in seen) > 1:
+                runs[-1].append([])
+                first = products
+            runs[-1][-1].append(node)
+        elif node.op in CONTRACTIONS:
+            runs.append([])
+    found = set()
+    for run in runs:
+        length = 0
+        for stretch in run:
+            if length and length + len(stretch) > MAX_CHAIN:
+                found.add(id(stretch[0]))
+                length = 0
+            length = (length + len(stretch) - 1) % MAX_CHAIN + 1
     return found

@@ -1,11 +1,12 @@
 """From a model to a `Graph`, through `torch.export`."""
 
 import contextlib
+import io
 import itertools
 import operator
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,8 +96,7 @@ def capture(instance: Instance) -> Captured:
     notes: list[tuple[str, set[str]]] = []
     try:
         outside_autocast = torch.autocast(torch.device(instance.settings.device).type, enabled=False)
-        with warnings.catch_warnings(), torch.no_grad(), outside_autocast, caches.left_as_they_were(instance.model):
-            warnings.simplefilter("ignore")
+        with _quietly(), torch.no_grad(), outside_autocast, caches.left_as_they_were(instance.model):
             # An empty table makes the graph functional and keeps operators such as attention whole.
             call = _Call(instance, lambda nesting, replaced: notes.append((nesting, replaced)))
             program = torch.export.export(call, inputs, dynamic_shapes=varying, strict=False).run_decompositions({})
@@ -149,6 +149,13 @@ def capture(instance: Instance) -> Captured:
             f"the model assigns a new tensor to {min(lost)}, which only a buffer of fixed shape can take"
         )
     return Captured(graph, {key: value for key, value in constants.items() if key in graph.weights.values()}, nesting)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Where a branch depends on values, export prints all of the graph so far."""
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        yield
 
 
 def _for_export(instance: Instance) -> tuple[tuple[torch.Tensor, ...], Any]:

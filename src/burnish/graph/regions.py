@@ -5,14 +5,15 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from burnish.graph.affinities import prologues_in, thin_products
+from burnish.graph.affinities import MAX_CHAIN, chain_starts, prologues_in, thin_products
 from burnish.graph.floor import CONTRACTIONS, flops_of
 from burnish.graph.graph import LAYERS, SMALL_BYTES, Graph, Names, Node, Ref, names_in
 from burnish.graph.loops import Loop, find_loops
 
 MAX_NODES = 96
 """Compile time grows faster than a kernel does, so long chains are cut."""
-MAX_CHAIN = 8
+_ORDERINGS = ("topk", "sort", "argsort")
+"""A near-tie can change what these choose, and so all that follows. That starts a region of its own."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     rest = [node for node in graph.nodes if id(node) not in done]
     loops = (loop for loop in find_loops(graph, rest) if all(map(compilable, loop.body)))
     prologues = prologues_in(graph, thin, flops)
-    groups = _group(rest, compilable, prologues, thin, {id(node): loop for loop in loops for node in loop.nodes})
-    readers = graph.readers()
+    readers, looped = graph.readers(), {id(node): loop for loop in loops for node in loop.nodes}
+    ends = {id(node) for node in rest if node.op in _ORDERINGS and any(readers.get(node.outputs[-1], ()))}
+    groups = _group(rest, compilable, _Leanings(prologues, thin, chain_starts(graph, thin), ends), looped)
     steps: list[Node | Region] = []
     for fused, nodes in groups:
         if fused and not all(node.is_view for node in nodes):
@@ -151,8 +153,18 @@ def _size(nodes: list[Node]) -> int:
     return sum(not node.is_view for node in nodes)
 
 
+@dataclass(frozen=True)
+class _Leanings:
+    """Calls, by their ids, that would rather be in one group than in another."""
+
+    prologues: set[int]
+    thin: set[int]
+    starts: set[int]  # thin products that begin a group all the same
+    ends: set[int]  # after which a group takes no more
+
+
 def _group(
-    nodes: list[Node], compilable: Callable[[Node], bool], prologues: set[int], thin: set[int], loops: dict[int, Loop]
+    nodes: list[Node], compilable: Callable[[Node], bool], leanings: _Leanings, loops: dict[int, Loop]
 ) -> list[tuple[bool, list[Node]]]:
     """Each contraction takes the work that follows from it, and thin ones take each other. Other work waits, and joins
     whatever first reads it."""
@@ -160,7 +172,7 @@ def _group(
     home: dict[str, int] = {}  # the group of each placed value
     waiting: dict[str, Node] = {}
     order = {id(node): place for place, node in enumerate(nodes)}
-    last_write = -1
+    last_write, thin, closed = -1, leanings.thin, set[int]()
 
     def pending(wanted: list[str]) -> list[Node]:
         found: dict[int, Node] = {}
@@ -173,6 +185,7 @@ def _group(
 
     def place(members: list[Node], index: int) -> None:
         groups[index][1].extend(members)
+        closed.update(index for node in members if id(node) in leanings.ends)
         for node in members:
             if not node.is_view:  # a view costs nothing, so each reader takes its own
                 home.update(dict.fromkeys(node.outputs, index))
@@ -224,15 +237,18 @@ def _group(
         before = pending(list(node.reads))
         latest = max((home.get(name, -1) for member in (*before, node) for name in member.reads), default=-1)
         joinable = latest > last_write and groups[latest][0] and _size(groups[latest][1]) < MAX_NODES
-        joinable = joinable and latest not in rolled.values()
+        joinable = joinable and latest not in rolled.values() and latest not in closed
         last = len(groups) - 1  # a sibling need not read the group that it joins
         chained = latest if joinable else last if last > last_write and groups[last][0] and not rolled else None
         chain = [] if chained is None else [m for m in (*groups[chained][1], node) if m.op in CONTRACTIONS]
-        if chained is not None and id(node) in thin and 1 < len(chain) <= MAX_CHAIN and thin.issuperset(map(id, chain)):
+        links = 1 < len(chain) <= MAX_CHAIN and thin.issuperset(map(id, chain)) and id(node) not in leanings.starts
+        if chained is not None and chained not in closed and id(node) in thin and links:
             place([*before, node], chained)
-        elif node.op in CONTRACTIONS or (_size(before) >= MAX_NODES and not node.is_view):
+        elif joinable and id(node) in leanings.ends:
+            place([*before, node], latest)
+        elif node.op in CONTRACTIONS or id(node) in leanings.ends or (_size(before) >= MAX_NODES and not node.is_view):
             start([*before, node], True)
-        elif joinable and not node.is_view and id(node) not in prologues:
+        elif joinable and not node.is_view and id(node) not in leanings.prologues:
             place([*before, node], latest)
         else:
             waiting.update(dict.fromkeys(node.outputs, node))

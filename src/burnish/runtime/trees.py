@@ -62,7 +62,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
 
 def is_special(tensor: torch.Tensor) -> bool:
     """Whether its values are other than what its memory holds, as those of a quantised or sharded one are."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg()
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg() or tensor.is_conj()
 
 
 def is_array(value: Any) -> bool:

@@ -229,11 +229,11 @@ class Emitter(Builder):
         form, operands = (f"tl.load({{}}, {{}}, {zero}", (pointer, mask)) if mask else ("tl.load({}", (pointer,))
         return self.define(f"{form}{options}){suffix}", *operands, name=load.tensor.name, wide=False)
 
-    def store(self, place: Load, value: Expr, accumulates: bool = False, masks: Sequence[Tile] = ()) -> None:
+    def store(self, place: Load, value: Expr, merges: str | None = None, masks: Sequence[Tile] = ()) -> None:
         tile = self.tile(value)  # the store rounds it to the tensor's dtype
         pointer, mask = self.address(place)
         mask = self._all([*masks, *([mask] if mask else [])])
-        function, options = ("tl.atomic_add", ', sem="relaxed"') if accumulates else ("tl.store", "")
+        function, options = (maths.ATOMICS[merges], ', sem="relaxed"') if merges else ("tl.store", "")
         self.effect(f"{function}({{}}, {{}}{', {}' * bool(mask)}{options})", pointer, tile, *([mask] if mask else []))
         self.kernel.writes.append(place.tensor)
 
@@ -276,11 +276,11 @@ class Emitter(Builder):
     def scan_block(self, scan: Scan) -> Tile:
         """The scan within the current block alone."""
         tile, (dim,) = self._across(scan.value, (scan.axis,), scan.kind)
-        return self.define(f"{maths.SCANS[scan.kind]}({{}}, {dim})", tile, name="running")
+        return self.define(maths.SCANS[scan.kind], tile, dim, name="sorted" if scan.kind == "sort" else "running")
 
 
 _HINTS = {
-    "sum": "total", "prod": "product", "max": "largest", "min": "smallest",
+    "sum": "total", "logsum": "total", "prod": "product", "max": "largest", "min": "smallest",
     "add": "y", "sub": "y", "mul": "y", "div": "y", "where": "y", "maximum": "y", "minimum": "y",
     "and": "both", "or": "either", "exp_of_difference": "weight",
     **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], "test"),

@@ -117,6 +117,40 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def logaddexp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return maximum(a, b) + softplus(tl.where(a == b, 0.0, -tl.abs(a - b)))
+
+
+@triton.jit
+def logsum_along(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    return tl.reduce(x, axis, logaddexp, keep_dims=keep_dims)
+
+
+@triton.jit
+def rank_of(x: tl.tensor) -> tl.tensor:
+    """An integer that orders floats as sorting does: the two zeros are equal, and NaN comes last."""
+    bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
+    return tl.where(x != x, 0x7FFFFFFF, bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+@triton.jit
+def ranked(rank: tl.tensor) -> tl.tensor:
+    return (rank ^ (rank >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def with_max_nan(x: tl.tensor) -> tl.tensor:
+    """A NaN becomes the one that an atomic maximum keeps."""
+    return tl.where(x != x, 0x7FFFFFFF, x.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def with_min_nan(x: tl.tensor) -> tl.tensor:
+    """A NaN becomes the one that an atomic minimum keeps."""
+    return tl.where(x != x, -1, x.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def to_bfloat16(x: tl.tensor) -> tl.tensor:
     """Rounded, and still in fp32. Converted by itself, a value would go through the slow unit that does exp."""
     if PORTABLE:

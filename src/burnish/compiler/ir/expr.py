@@ -20,6 +20,8 @@ from burnish.problem.tensors import Meta
 
 FLOAT = torch.float32
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_RESULTS = {**dict.fromkeys(COMPARISONS, torch.bool), "rank_of": torch.int32, "ranked": FLOAT}
+"""The dtypes of operations that do not keep that of their operands."""
 E = TypeVar("E", bound="Expr")
 
 
@@ -177,7 +179,8 @@ class Reduce(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Expr):
-    """The sum or product of `value` along `axis`, up to and including the current position."""
+    """A simple reduction of `value` along `axis`, up to and including the current position. The kind `sort` is
+    instead the value that sorting brings there."""
 
     kind: str
     axis: Axis
@@ -224,7 +227,7 @@ def op(name: str, *operands: Any) -> Expr:
     values = operands[1:] if name == "where" else operands
     dtype = next(value.dtype for value in values if isinstance(value, Expr))
     args = tuple(operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands)
-    return _simplified(name, args) or Op(name, args, torch.bool if name in COMPARISONS else dtype)
+    return _simplified(name, args) or Op(name, args, _RESULTS.get(name, dtype))
 
 
 def _simplified(name: str, args: tuple[Expr, ...]) -> Expr | None:

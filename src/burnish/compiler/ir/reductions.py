@@ -18,7 +18,7 @@ State = tuple[Expr, ...]
 Over = Callable[[str, Callable[..., Expr]], Expr]
 """`over("sum", f)` is the sum of `f(*state)` over all the states being merged."""
 
-COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum", "logsum": "logaddexp"}
 """The simple kinds, which kernels do directly and the others are written in."""
 
 
@@ -26,7 +26,7 @@ def identity(kind: str, dtype: torch.dtype) -> Const:
     if kind in ("sum", "prod"):
         return const(kind == "prod", dtype)
     low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return const(low if kind == "max" else high, dtype)
+    return const(low if kind in ("max", "logsum") else high, dtype)
 
 
 def softmax_shift(peak: Expr) -> Expr:
@@ -85,6 +85,7 @@ REDUCTIONS = {
     "prod": _simple("prod", "product"),
     "max": _simple("max", "largest"),
     "min": _simple("min", "smallest"),
+    "logsum": _simple("logsum", "total"),
     "softmax": Reduction(("peak", "total"), ("max", "sum"), _softmax),
     "moments": Reduction(("count", "mean", "squares"), ("sum", "sum", "sum"), _moments),
     **{

@@ -31,7 +31,7 @@ class Stage:
     axes: tuple[Axis, ...]
     value: Expr
     at: tuple[Index, ...] | None = None
-    accumulates: bool = False
+    merges: str | None = None  # the kind of reduction that joins it to what is there, atomically
     pinned: bool = False  # whether it is stored for the sake of its layout, by a kernel of its own
 
     @functools.cached_property

@@ -9,9 +9,12 @@ from burnish.compiler.lowering import (  # noqa: F401  (they register rules)
     cells,
     convolution,
     movement,
+    ordering,
     pointwise,
+    pooling,
     products,
     reducing,
+    scattering,
 )
 from burnish.compiler.lowering.context import Lowering, Unsupported
 

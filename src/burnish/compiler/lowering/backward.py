@@ -12,7 +12,7 @@ from burnish.compiler.ir.expr import Expr, Tensor, cast, op, position
 from burnish.compiler.ir.index import flatten
 from burnish.compiler.lowering.context import DECOMPOSITIONS, Lowering, Unsupported, rule
 from burnish.compiler.lowering.movement import At, padded
-from burnish.compiler.lowering.reducing import per_dim
+from burnish.compiler.lowering.pooling import per_dim
 from burnish.problem.tensors import Meta
 
 MAX_WINDOWS = 9

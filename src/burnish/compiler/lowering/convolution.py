@@ -17,8 +17,9 @@ from burnish.compiler.ir.index import Axis, Index, flatten, unflatten
 from burnish.compiler.lowering.context import Lowering, rule
 from burnish.compiler.lowering.movement import At, padded
 from burnish.compiler.lowering.packings import Geometry, Packing
+from burnish.compiler.lowering.pooling import per_dim
 from burnish.compiler.lowering.products import term
-from burnish.compiler.lowering.reducing import per_dim, reduce_over
+from burnish.compiler.lowering.reducing import reduce_over
 from burnish.compiler.lowering.spans import Span
 from burnish.compiler.product import LOW_SCALE
 from burnish.problem.tensors import Meta

@@ -1,7 +1,9 @@
 """Rules for operators that only move elements: each is a map of indices."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +11,13 @@ import torch
 from burnish import torch_private
 from burnish.compiler.ir.expr import Expr, Tensor, cast, in_bounds, inside, op, position
 from burnish.compiler.ir.index import Index, Lookup
-from burnish.compiler.ir.stages import Stage, axes_for, indices_of
 from burnish.compiler.lowering.context import DECOMPOSITIONS, Lowering, Unsupported, broadcast, rule
+from burnish.graph.concatenation import MIN_RUN
 from burnish.problem.tensors import Meta
 
 At = tuple[Index, ...]
+MAX_PIECES, MAX_NARROW_PIECES = 8, 32
+"""Of a concatenation. Narrow ones cannot be written in place instead."""
 MIN_FETCHED = 1024
 BORDER = 1
 
@@ -30,7 +34,8 @@ def padded(x: Tensor, at: Sequence[Index], fill: Any) -> Expr:
 
 @rule("cat")
 def _cat(lowering: Lowering, out: Meta, tensors: list[Tensor], dim: int) -> Tensor:
-    if len(tensors) > 8:
+    are_narrow = max(math.prod(own.shape[dim:]) for own in tensors) * out.dtype.itemsize < MIN_RUN
+    if len(tensors) > (MAX_NARROW_PIECES if are_narrow else MAX_PIECES):
         raise Unsupported("every element would test every piece")
     starts = list(itertools.accumulate((tensor.shape[dim] for tensor in tensors), initial=0))
 
@@ -117,7 +122,7 @@ def _repeat(lowering: Lowering, out: Meta, x: Tensor, _: list[int]) -> Tensor:
     return lowering.define(out, lambda at: x[[index % size for index, size in zip(at[skipped:], x.shape)]])
 
 
-def _lookup(indices: Tensor, at: Sequence[Index], extent: int) -> Index:
+def lookup(indices: Tensor, at: Sequence[Index], extent: int) -> Index:
     if indices.meta.dtype not in (torch.int32, torch.int64):
         raise Unsupported("indexing with a mask")
     return Lookup(broadcast(indices, at, indices.meta.dtype), extent, True).index
@@ -133,11 +138,11 @@ def _row_lookup(lowering: Lowering, out: Meta, indices: Tensor, at: Sequence[Ind
     """Indices that are frozen, or that each fetch much, are checked beforehand. A loop with checks in it is slow."""
     fetches, frozen = out.numel // indices.meta.numel, indices.name in lowering.graph.weights
     if fetches < (2 if frozen else MIN_FETCHED) or _is_positional(lowering, indices):
-        return _lookup(indices, at, extent)
+        return lookup(indices, at, extent)
     if (indices, extent) not in lowering.checked:
         meta = Meta.dense(indices.shape, torch.int32)
         lowering.checked[indices, extent] = lowering.pin(
-            "valid", meta, lambda own: position(_lookup(indices, own, extent))
+            "valid", meta, lambda own: position(lookup(indices, own, extent))
         )
     return Lookup(broadcast(lowering.checked[indices, extent], at, torch.int32), extent, False).index
 
@@ -146,25 +151,33 @@ def _row_lookup(lowering: Lowering, out: Meta, indices: Tensor, at: Sequence[Ind
 def _gather(lowering: Lowering, out: Meta, x: Tensor, dim: int, indices: Tensor, _: bool) -> Tensor:
     if not x.shape:
         raise Unsupported("a gather from a scalar")
-    return lowering.define(out, lambda at: x[replaced(at, dim, _lookup(indices, at, x.shape[dim]))])
+    return lowering.define(out, lambda at: x[replaced(at, dim, lookup(indices, at, x.shape[dim]))])
+
+
+class Indexing:
+    """`x[indices]`, where each is a tensor of integers or None."""
+
+    def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+        self.extents, self.chosen = x.shape, {dim: own for dim, own in enumerate(indices) if own is not None}
+        shapes = itertools.zip_longest(*(own.shape[::-1] for own in self.chosen.values()), fillvalue=1)
+        shared = [next((size for size in sizes if size != 1), 1) for sizes in shapes][::-1]
+        are_adjacent = max(self.chosen) - min(self.chosen) + 1 == len(self.chosen)
+        self.first, self.rank = min(self.chosen) if are_adjacent else 0, len(shared)  # apart, they move to the front
+        others = [size for dim, size in enumerate(x.shape) if dim not in self.chosen]
+        self.shape = (*others[: self.first], *shared, *others[self.first :])
+
+    def place(self, at: At, look_up: Callable[[Tensor, At, int], Index]) -> At:
+        """In `x`, for an element of the result."""
+        end = self.first + self.rank
+        shared, others = at[self.first : end], iter((*at[: self.first], *at[end:]))
+        dims = enumerate(self.extents)
+        return tuple(look_up(self.chosen[d], shared, size) if d in self.chosen else next(others) for d, size in dims)
 
 
 @rule("index.Tensor", "_unsafe_index")
 def _index(lowering: Lowering, out: Meta, x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    chosen = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
-    rank = max(len(tensor.shape) for tensor in chosen.values())
-    first = min(chosen) if max(chosen) - min(chosen) + 1 == len(chosen) else 0  # apart, they move to the front
-
-    def value(at: At) -> Expr:
-        shared, others = at[first : first + rank], iter((*at[:first], *at[first + rank :]))
-        return x[
-            [
-                _row_lookup(lowering, out, chosen[d], shared, size) if d in chosen else next(others)
-                for d, size in enumerate(x.shape)
-            ]
-        ]
-
-    return lowering.define(out, value)
+    look_up = functools.partial(_row_lookup, lowering, out)
+    return lowering.define(out, lambda at: x[Indexing(x, indices).place(at, look_up)])
 
 
 @rule("index_select")
@@ -174,37 +187,6 @@ def _index_select(lowering: Lowering, out: Meta, x: Tensor, dim: int, indices: T
     return lowering.define(
         out, lambda at: x[replaced(at, dim, _row_lookup(lowering, out, indices, [at[dim]], x.shape[dim]))]
     )
-
-
-def _indexed_store(lowering: Lowering, target: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any) -> Tensor:
-    """`alpha` is None for a copy, and scales what is added otherwise."""
-    if not source.shape or len(source.shape) != len(target.shape):
-        raise Unsupported("an indexed store of a scalar")
-    if alpha is not None and target.meta.dtype not in (torch.float32, torch.int32, torch.int64):
-        raise Unsupported("atomic addition in this dtype")
-    axes = axes_for(source.shape)
-    at = indices_of(axes)
-    place = replaced(at, dim, _lookup(indices, [at[dim]], target.shape[dim]))
-    lowering.stages.append(
-        Stage(target, axes, source[at] if alpha is None else source[at] * alpha, place, alpha is not None)
-    )
-    return target
-
-
-@rule("index_copy_", "index_add_")
-def _store_in_place(
-    lowering: Lowering, _: Meta, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any = None
-) -> Tensor:
-    if lowering.node is None or not lowering.node.writes:
-        raise Unsupported("a decomposition writes to a tensor that others may see")
-    return _indexed_store(lowering, x, dim, indices, source, alpha)
-
-
-@rule("index_copy", "index_add")
-def _store_in_copy(
-    lowering: Lowering, out: Meta, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any = None
-) -> Tensor:
-    return _indexed_store(lowering, lowering.define(out, lambda at: x[at]), dim, indices, source, alpha)
 
 
 def _grid_sample(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, corners: bool) -> torch.Tensor:

@@ -93,7 +93,7 @@ def _rounding(name: str) -> Callable[[Expr], Expr]:
 _add, _multiply = _on_booleans("add", "or"), _on_booleans("mul", "and")
 
 for _name in """neg abs exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh asinh acosh
-atanh erf erfc sigmoid mish""".split():
+atanh erf erfc erfinv lgamma sigmoid mish""".split():
     elementwise(_name, functools.partial(op, _name))
 for _name in ("floor", "ceil", "trunc", "round.default"):
     elementwise(_name, _rounding(_name.partition(".")[0]))
@@ -102,7 +102,8 @@ for _name in ("and", "or", "xor"):
 elementwise("bitwise_not logical_not", functools.partial(op, "not"))
 elementwise("bitwise_left_shift __lshift__", functools.partial(op, "shift_left"), 2)
 elementwise("bitwise_right_shift __rshift__", functools.partial(op, "shift_right"), 2)
-elementwise("atan2", functools.partial(op, "atan2"), 2)
+for _name in ("atan2", "hypot"):
+    elementwise(_name, functools.partial(op, _name), 2)
 elementwise("maximum max.other", _on_booleans("maximum", "or"), 2)
 elementwise("minimum min.other", _on_booleans("minimum", "and"), 2)
 elementwise("add", lambda x, y, alpha: _add(x, _multiply(y, const(alpha, y.dtype))), 2)

@@ -1,7 +1,10 @@
 """Rules for matrix products. `linear`, `matmul` and `einsum` decompose into these and views."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Tensor, op, rounded
 from burnish.compiler.ir.index import Axis, Index
@@ -41,12 +44,16 @@ def _product(lowering: Lowering, out: Meta, a: Tensor, b: Tensor) -> Tensor:
     return _add_product(lowering, out, None, a, b, 0, 1)
 
 
+def _by_differences(p: float, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+
+
 @rule("cdist")
 def _distances(lowering: Lowering, out: Meta, x: Tensor, y: Tensor, p: float, mode: int | None) -> Tensor:
     """|x - y|² = |x|² + |y|² - 2 x·y, wherever PyTorch itself uses that form, which cancels for close points."""
     by_product = mode == 1 or (not mode and max(x.shape[-2], y.shape[-2]) > 25)
     if p != 2 or not by_product:
-        raise Unsupported("a distance that is no product")
+        return lowering.apply(functools.partial(_by_differences, p), x, y)
 
     def squares(points: Tensor) -> Tensor:
         return Along(points, -1).reduce(lowering, "sum", lambda value, _: (value * value,))[0]

@@ -1,4 +1,4 @@
-"""Rules for reductions, scans and pooling."""
+"""Rules for reductions and scans."""
 
 import functools
 import math
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from burnish.compiler.ir.expr import FLOAT, Expr, Reduce, Scan, Tensor, cast, computed_as, const, op, position
-from burnish.compiler.ir.index import Axis, Lookup, constant, unflatten
-from burnish.compiler.ir.reductions import State, identity, softmax_shift
+from burnish.compiler.ir.index import Axis, constant, unflatten
+from burnish.compiler.ir.reductions import State, softmax_shift
 from burnish.compiler.ir.stages import axes_for
-from burnish.compiler.lowering.context import Lowering, Unsupported, broadcast, rule
-from burnish.compiler.lowering.movement import At, padded, replaced
+from burnish.compiler.lowering.context import Lowering, broadcast, rule
+from burnish.compiler.lowering.movement import At
 from burnish.problem.sizes import varies
 from burnish.problem.tensors import Meta
 
@@ -145,23 +145,7 @@ def _logsumexp(lowering: Lowering, out: Meta, x: Tensor, dims: list[int], _: boo
     return along.finish(lowering, out, _softmax_parts(lowering, along), value)
 
 
-@rule("segment_reduce")
-def _segment_sum(lowering: Lowering, out: Meta, x: Tensor, kind: str, *options: Any) -> Tensor:
-    _, _, offsets, dim, unchecked, initial = options
-    if kind != "sum" or offsets is None or dim or not unchecked or initial:
-        raise Unsupported("only sums between trusted offsets")
-
-    def state(at: At, within: At) -> State:
-        first, end = (cast(offsets[(at[0] + step,)], torch.int32) for step in (0, 1))
-        used = op("lt", position(within[0]), end - first)
-        place = op("minimum", first + op("where", used, position(within[0]), 0), x.shape[0] - 1)
-        return (op("where", used, x[(Lookup(place, x.shape[0], False).index, *at[1:])], 0.0),)
-
-    (total,) = reduce_over(lowering, "sum", out.shape, x.shape[:1], state)
-    return lowering.define(out, lambda at: total[at])
-
-
-def _scan(kind: str, lowering: Lowering, out: Meta, x: Tensor, dim: int, _: Any) -> Tensor:
+def _scan(kind: str, lowering: Lowering, out: Meta, x: Tensor, dim: int, _: Any = None) -> Tensor:
     axes, dtype = axes_for(out.shape), _accumulated_as(out.dtype)
     if not axes or out.shape[dim] == 1:
         return lowering.define(out, lambda at: x[at])
@@ -170,57 +154,4 @@ def _scan(kind: str, lowering: Lowering, out: Meta, x: Tensor, dim: int, _: Any)
 
 rule("cumsum")(functools.partial(_scan, "sum"))
 rule("cumprod")(functools.partial(_scan, "prod"))
-
-
-def per_dim(values: int | Sequence[int], rank: int) -> list[int]:
-    values = [values] if isinstance(values, int) else list(values)
-    return values * rank if len(values) == 1 else values
-
-
-def _pool(lowering: Lowering, kind: str, out: Meta, x: Tensor, rank: int, geometry: Sequence[Any]) -> Tensor:
-    kernel, stride, padding, dilation = (
-        per_dim(values or geometry[0], rank) if place == 1 else per_dim(values, rank)
-        for place, values in enumerate(geometry)
-    )
-
-    def along(source: Tensor, dims: Sequence[int]) -> Tensor:
-        def state(at: At, taps: At) -> State:
-            for dim, tap in zip(dims, taps):
-                at = replaced(at, dim, at[dim] * stride[dim] + tap * dilation[dim] - padding[dim])
-            return (padded(source, at, identity(kind, FLOAT)),)
-
-        shape = [(out if dim in dims else source).shape[dim] for dim in range(-len(out.shape), 0)]
-        return reduce_over(lowering, kind, shape, [kernel[dim] for dim in dims], state)[0]
-
-    if not x.meta.dtype.is_floating_point:
-        raise Unsupported("pooling of integers")
-    dims = range(-rank, 0)
-    return functools.reduce(along, [[dim] for dim in dims], x) if lowering.separates else along(x, dims)
-
-
-def _max_pool(rank: int, lowering: Lowering, out: Meta, x: Tensor, *geometry: Any) -> Tensor:
-    largest = _pool(lowering, "max", out, x, rank, geometry[:4])
-    return lowering.define(out, lambda at: largest[at])
-
-
-def _average_pool(
-    rank: int, lowering: Lowering, out: Meta, x: Tensor, kernel: Any, stride: Any, padding: Any, *options: Any
-) -> Tensor:
-    ceil_mode, count_padding, divisor = (*options, None)[:3]
-    if ceil_mode or (not count_padding and any(per_dim(padding, rank))):
-        raise Unsupported("windows of different sizes")
-    total = _pool(lowering, "sum", out, x, rank, (kernel, stride, padding, 1))
-    return lowering.define(out, lambda at: total[at] / (divisor or math.prod(per_dim(kernel, rank))))
-
-
-def _adaptive_pool(rank: int, lowering: Lowering, out: Meta, x: Tensor, _: Any) -> Tensor:
-    sizes = list(zip(x.shape[-rank:], out.shape[-rank:]))
-    if any(size % count for size, count in sizes):
-        raise Unsupported("windows of different sizes")
-    return _average_pool(rank, lowering, out, x, [size // count for size, count in sizes], [], 0, False, True)
-
-
-for _rank in (1, 2, 3):
-    rule(f"max_pool{_rank}d")(functools.partial(_max_pool, _rank))
-    rule(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
-    rule(f"adaptive_avg_pool{_rank}d")(functools.partial(_adaptive_pool, _rank))
+rule("logcumsumexp")(functools.partial(_scan, "logsum"))

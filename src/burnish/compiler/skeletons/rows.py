@@ -257,4 +257,4 @@ class _Rows:
             if own:
                 with self._along(axis, [member.value for member in own]):
                     for member in own:
-                        self.emitter.store(member.place, member.value, member.stage.accumulates)
+                        self.emitter.store(member.place, member.value, member.stage.merges)

@@ -102,7 +102,9 @@ def schedules(group: RowsGroup, card: Card) -> list[RowsSchedule]:
     collective = any(r.over[0] is longest for r in find(Reduce, *roots)) or any(
         s.axis is longest for s in find(Scan, *roots)
     )
-    if not collective:
+    if any(scan.kind == "sort" for scan in find(Scan, *roots)):
+        found = _held_whole(rows, extent, card)
+    elif not collective:
         found = _pointwise(rows, extent, by_row > by_column / 4, by_column > by_row / 4)
         if len(_accesses(group)) > 16:  # many taps for each element leave registers for few elements
             sizes = ((512, 4), (1024, 4), (256, 4), (512, 2))
@@ -187,6 +189,15 @@ def _along_memory(rows: int, extent: int, card: Card, can_exchange: bool) -> lis
     if width > 16384 or (few and width > 8192):
         return swapping + (shared + looped if rows < 2 * card.processors else looped + shared) + whole[:2]
     return whole + looped[: 1 if 4 * extent > 3 * width else 3] + swapping[:2] + shared[:1]
+
+
+def _held_whole(rows: int, extent: int, card: Card) -> list[RowsSchedule]:
+    """Sorting within one warp takes only shuffles."""
+    width = power_of_two(extent)
+    shapes = (
+        (_fitted(max(size // width, 1), rows, card, 1), each) for size, each in ((1024, 8), (512, 16), (2048, 16))
+    )
+    return [RowsSchedule(block, width, _warps(block * width, each)) for block, each in shapes]
 
 
 def _is_matrix_times_vector(group: RowsGroup, longest: Axis) -> bool:

@@ -12,6 +12,7 @@ from burnish.graph.rewrites.editor import Rewrite
 from burnish.graph.rewrites.joins import extend_concatenation
 from burnish.graph.rewrites.maxima import merge_max_pools
 from burnish.graph.rewrites.norms import factor_low_rank_norm
+from burnish.graph.rewrites.pairs import complex_as_pairs
 from burnish.graph.rewrites.resampling import pool_into_convolution, upsample_into_convolution
 from burnish.graph.rewrites.row_scales import split_norm
 from burnish.graph.rewrites.scatters import sort_scatter
@@ -23,13 +24,22 @@ from burnish.graph.rewrites.weights import channels_last, fold_batch_norm, fold_
 __all__ = ["ALWAYS_PAY", "REWRITES", "apply", "channels_last", "merge_siblings", "sort_scatter", "split_norm"]
 
 ALWAYS_PAY = [
-    rule.__name__ for rule in (stack_assignments, drop_dead_work, extend_concatenation, sort_scatter, merge_siblings)
+    rule.__name__
+    for rule in (
+        stack_assignments,
+        complex_as_pairs,
+        drop_dead_work,
+        extend_concatenation,
+        sort_scatter,
+        merge_siblings,
+    )
 ]
 """With generated kernels, whatever PyTorch's calls make of them."""
 REWRITES: dict[str, Rewrite] = {
     rule.__name__: rule
     for rule in (  # each may expose work for those after it
         stack_assignments,
+        complex_as_pairs,
         drop_dead_work,
         extend_concatenation,
         merge_max_pools,

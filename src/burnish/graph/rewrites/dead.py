@@ -32,6 +32,11 @@ def drop_dead_work(editor: Editor, node: Node) -> Ref | None:
         if node.op in ("softmax", "log_softmax") and out.shape and out.shape[node.named["dim"]] == 1:
             zero = editor.add("sub.Tensor", x, x)  # or NaN, as the softmax of an infinity is
             return editor.add("add.Tensor", zero, 1) if node.op == "softmax" else zero
+    if node.op in ("cat", "concat", "concatenate"):
+        pieces = [piece for piece in node.args[0] if editor.meta(piece).numel]
+        if 0 < len(pieces) < len(node.args[0]):  # as when a cache starts out empty
+            joined = editor.again(node, pieces, *node.args[1:], **node.kwargs)
+            return editor.cast(joined, out.dtype)
     if node.op in (*_REDUCTIONS, "cumsum") and (known := _evaluated(editor, Ref(node.outputs[0]))) is not None:
         values = known.unique().tolist()
         if len(values) == 1 and not out.dtype.is_floating_point:
