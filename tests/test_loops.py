@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from rewriting import With, declines
 from subjects import CARD, DEVICE, SPECIAL, Subject, launches
 from torch import nn, randn
 
@@ -147,7 +148,42 @@ def a_matrix_for_each_row(x, matrices):
     return h
 
 
+def second_order(x):
+    y = torch.zeros_like(x)
+    for t in range(2, x.shape[1]):
+        y[:, t] = 0.3 * x[:, t] + 0.2 * x[:, t - 1] + 0.5 * y[:, t - 1] - 0.2 * y[:, t - 2]
+    return y
+
+
+def coupled(pushes, point):
+    path = []
+    for push in pushes:
+        x, y, z = point.unbind(-1)
+        point = point + 0.1 * torch.stack([y - x + push, x * z.sin() - y, (x * y).tanh() - z], -1)
+        path.append(point)
+    return torch.stack(path)
+
+
+def covariances(noise, spread, motion):
+    for now in noise:
+        spread = (motion @ spread @ motion.T).tanh() + now
+    return spread
+
+
+def wide_outputs(x, inner, outer):
+    h, outputs = x[0], [x.new_ones(x.shape[1], 300)]
+    for now in x:
+        h = (now + h @ inner).tanh()
+        outputs.append((h @ outer).relu())
+    return torch.stack(outputs, 1), outputs[-1], h
+
+
 LOOPS = {
+    "two steps back": lambda n: (second_order, randn(40, n + 2)),
+    "coordinates that mix": lambda n: (coupled, randn(n, 50), randn(50, 3)),
+    "one point": lambda n: (coupled, randn(n), randn(3)),
+    "a matrix that mixes both ways": lambda n: (covariances, randn(n, 40, 3, 3), randn(40, 3, 3), randn(3, 3) / 2),
+    "outputs too wide for the loop": lambda n: (wide_outputs, randn(n, 3, 16), randn(16, 16) / 4, randn(16, 300)),
     "assigned backwards": lambda n: (assigned_backwards, randn(n + 1, 70), randn(n + 1, 70)),
     "read back": lambda n: (read_back, randn(3, n + 1, 20)),
     "stacks with the first state, and without the second": lambda n: (trajectory, randn(n, 3, 20), randn(3, 20)),
@@ -183,6 +219,40 @@ def test_a_loop_is_one_kernel_whatever_its_length(name, dtype):
             candidate.modules["region_0"].partition("def loop_kernel")[2].partition("def prepare")[0].count("\n")
         )
     assert abs(lengths[0] - lengths[1]) <= 2
+
+
+def test_layers_of_neurons_take_turns():
+    def spiking_layers(x, weight):
+        first, second, outputs = torch.zeros_like(x[0]), x.new_zeros(x.shape[1], 5), []
+        for now in x:
+            first = 0.8 * first + now
+            second = 0.9 * second + first.sigmoid() @ weight
+            outputs.append(second)
+        return torch.stack(outputs), first
+
+    candidate = Subject(spiking_layers, randn(9, 2, 300), randn(300, 5)).assert_right(trials=SPECIAL)
+    assert sum("loop_kernel" in kernel for kernel in launches(candidate)) == 2
+
+
+@pytest.mark.slow
+def test_a_loop_that_no_kernel_holds_is_compiled_unrolled():
+    def mixing(x):
+        h = x[0]
+        for now in x[1:]:
+            h = (h - h.mean(0) - h.mean(1, keepdim=True) + now).tanh()
+        return h
+
+    subject = Subject(mixing, randn(10, 70, 80))
+    assert any(find_loops(subject.graph, subject.graph.nodes)) and "loop_kernel" not in launches(subject.assert_right())
+
+
+def test_no_rewrite_changes_some_steps_of_a_loop():
+    def scaled(x, weight):
+        for _ in range(8):
+            x = x + 0.1 * F.linear(x.tanh(), weight)
+        return x
+
+    assert declines("fold_scales", With(lambda weight, x: scaled(x, weight), randn(8, 8)), randn(90, 8))
 
 
 LAYERS = {
@@ -249,6 +319,8 @@ STEPS = [
     lambda a, b: a.sin() - b.mean(-1, keepdim=True),
     lambda a, b: (a + b).softmax(-1),
     lambda a, b: torch.maximum(a, b) / 2,
+    lambda a, b: a.flip(-1).tanh() + b,
+    lambda a, b: (a[..., None] * b[..., None, :]).sin().amax(-2),
 ]
 
 
@@ -259,15 +331,23 @@ def test_random_loops(seed):
     body = [(draw.randrange(2), choose([*STEPS, None]), *draw.sample(range(3), 2)) for _ in range(choose([1, 2, 4]))]
     kept, ends = draw.randrange(len(body)), choose([(), (), (0,), (0, 1)])
 
+    assigns, turned, lag = choose([False, True]), choose([1, -1]), choose([0, 0, 2, 3])
+
     def loop(x, first, weight):
-        values, outputs = [first, torch.zeros_like(first), None], []
+        values, outputs = [first, torch.zeros_like(first), None], [first.cos()] * lag
         for now in x.unbind(time)[:: -1 if backwards else 1]:
-            values[2] = now
+            values[2] = now + outputs[-lag] / 2 if lag else now
             for place, (target, step, a, b) in enumerate(body):
                 values[target] = step(values[a], values[b]) if step else (values[a] @ weight + values[b]).tanh()
                 outputs += [values[target]] * (place == kept)
-        return torch.stack(outputs, time), *(values[end] + 1 for end in ends)
+        whole = torch.stack(outputs[::turned], time)
+        if assigns:
+            whole = torch.empty_like(whole)
+            for place, output in enumerate(outputs[::turned]):
+                whole[(slice(None),) * time + (place,)] = output
+        return whole, *(values[end] + 1 for end in ends)
 
     rows, width = choose([1, 3, 18]), choose([3, 12, 20])
     subject = Subject(loop, randn(10, rows, width).transpose(0, time), randn(rows, width), randn(width, width) / width)
+    subject.cut(rewrites.apply(subject.graph, rewrites.stack_assignments) or subject.graph)
     subject.assert_right(subject.first(), constant=True)

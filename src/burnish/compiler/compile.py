@@ -1,9 +1,10 @@
 """The compiler's front door: which nodes it takes, and the candidates that it can make of a region."""
 
+import contextlib
 import dataclasses
 import functools
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from burnish.compiler import components, gates, grouping, inlining, layers, storage
@@ -11,10 +12,11 @@ from burnish.compiler.emit.module import HostStep, for_amd, print_module
 from burnish.compiler.emit.printer import reserved_names
 from burnish.compiler.form import Form
 from burnish.compiler.ir.stages import Program
+from burnish.compiler.loop_bodies import lower_loop
 from burnish.compiler.lowering import Lowering, Unsupported
 from burnish.compiler.lowering.packings import Geometry, packings, walking_packings
 from burnish.compiler.product import as_product
-from burnish.compiler.recurrence import Recurrence, lower_loop
+from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.scheduling import Menu, Schedule, Scheduler
 from burnish.compiler.skeletons.wavefront import Wavefront
 from burnish.compiler.streams import Unfit
@@ -56,12 +58,27 @@ class Coverage:
                 self.answers[key] = False
         return self.answers[key]
 
+    def layout(self) -> Layout:
+        return cut(self.graph, self, self.rolls)
+
+    def rolls(self, loop: Loop) -> bool:
+        """A loop that no kernel can hold is cut like any other run of calls."""
+        if (key := loop.nodes[0].outputs[0]) not in self.answers:
+            self.answers[key] = False
+            with contextlib.suppress(Unfit):
+                lowering = Lowering(self.graph, Names(self.graph.names()), (False, False))
+                self.answers[key] = all(map(self, loop.body)) and bool(
+                    lower_loop(self.graph, loop, lowering, set(), [])
+                )
+        return self.answers[key]
+
 
 def regions_of(graph: Graph) -> Layout:
-    looped, coverage = {id(node) for loop in find_loops(graph, graph.nodes) for node in loop.nodes}, Coverage(graph)
+    coverage = Coverage(graph)
+    looped = {id(node) for loop in filter(coverage.rolls, find_loops(graph, graph.nodes)) for node in loop.nodes}
     graph = expansions.copied_for_readers(graph, lambda node: id(node) not in looped and coverage(node))
     coverage = Coverage(graph)
-    return cut_for_joining(layouts.for_readers(cut(graph, coverage)), coverage)
+    return cut_for_joining(layouts.for_readers(coverage.layout()), coverage, coverage.rolls)
 
 
 @dataclass(frozen=True)
@@ -93,6 +110,13 @@ class RegionCompiler:
         return _received, (pickle.dumps((self.graph, self.card, self.tf32)),)
 
     @functools.cached_property
+    def coverage(self) -> Coverage:
+        return Coverage(self.graph)
+
+    def _loop_in(self, nodes: Sequence[Node]) -> Loop | None:
+        return next(filter(self.coverage.rolls, find_loops(self.graph, nodes)), None)
+
+    @functools.cached_property
     def convolution(self) -> Geometry | None:
         lowering = Lowering(self.graph, Names(self.graph.names()), self.tf32)
         for node in self.graph.nodes:
@@ -103,7 +127,7 @@ class RegionCompiler:
         if self.graph.nodes[-1].op in LAYERS:
             yield from map(Choice, [*filter(self._lowers, (Form(), Form(spreads=True)))] or [Form(spreads=True)])
             return
-        if any(find_loops(self.graph, self.graph.nodes)):
+        if self._loop_in(self.graph.nodes):
             yield Choice()
             return
         convolves = any(node.op.startswith("conv") for node in self.graph.nodes) and self.convolution
@@ -137,7 +161,7 @@ class RegionCompiler:
         if form in self._lowered:
             return self._lowered[form]
         graph, names = self.graph, Names([*self.graph.names(), *reserved_names()])
-        layout = cut(graph, lambda node: not (form.library and node.op in CONTRACTIONS))
+        layout = cut(graph, lambda node: not (form.library and node.op in CONTRACTIONS), self.coverage.rolls)
         frozen = {*graph.weights, *(name for node in layout.prepared for name in node.outputs)}
         frozen = set(filter(graph.may_repack, frozen))
         steps: list[Step] = []
@@ -150,7 +174,7 @@ class RegionCompiler:
                 given = layers.Layers.of(step.nodes[-1], lowering), lowering, frozen
                 steps += lower_wavefronts(*given, self.card) if form.spreads else layers.lower_layers(*given)
                 continue
-            if loop := next(find_loops(graph, step.nodes), None):
+            if loop := self._loop_in(step.nodes):
                 steps += _with_loop(graph, step, loop, lowering, frozen)
                 continue
             for node in step.nodes:
@@ -211,7 +235,7 @@ def _with_loop(
         lowering.lower(node)
     also = [lowering.tensors[name] for name in region.outputs if name in lowering.tensors]
     try:
-        return list(lower_loop(graph, loop, lowering, frozen, also))
+        return lower_loop(graph, loop, lowering, frozen, also)
     except Unfit:
         raise Unsupported("a loop whose steps mix the rows of its state") from None
 

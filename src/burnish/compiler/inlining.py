@@ -132,6 +132,12 @@ def unrolled(stage: Stage, products: Container[Tensor] = ()) -> Stage:
         size = read[0].tensor.meta.numel
         if size / 2 < stage.target.meta.numel * reduce.extent <= size:  # a pool may leave out the ends
             return stage
+    return written_out(stage)
+
+
+def written_out(stage: Stage) -> Stage:
+    if not isinstance(reduce := stage.reduction, Reduce):
+        return stage
     points = itertools.product(*(map(constant, range(axis.extent)) for axis in reduce.over))
     states = [tuple(rewrite(part, dict(zip(reduce.over, point))) for part in reduce.state) for point in points]
     if len(stage.loads) == 1 and reduce.kind in COMBINERS:  # a pool goes row by row, so that windows can share rows

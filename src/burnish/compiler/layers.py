@@ -10,7 +10,8 @@ from burnish.compiler.ir.expr import Load, Tensor
 from burnish.compiler.ir.index import Index, constant
 from burnish.compiler.ir.stages import Program, Stage, axes_for, indices_of
 from burnish.compiler.lowering import Lowering, Unsupported, cells
-from burnish.compiler.recurrence import Recurrence, State, Steps, rolled
+from burnish.compiler.recurrence import Recurrence, State, Steps
+from burnish.compiler.rolling import rolled
 from burnish.graph.graph import Graph, Node
 from burnish.graph.loops import MAX_STATE_WIDTH
 from burnish.problem.tensors import Meta

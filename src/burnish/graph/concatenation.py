@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import LAYERS, Graph, Node, Ref
-from burnish.graph.loops import find_loops
+from burnish.graph.loops import Loop, find_loops
 from burnish.graph.regions import Layout, Region, aliases_of_outputs, cut
 from burnish.problem.tensors import Meta
 
@@ -25,10 +25,10 @@ def joined_dim(node: Node, shape_of: Callable[[Ref], Sequence[int]]) -> int | No
     return (_FIXED_DIMS[node.op] if node.op in _FIXED_DIMS else node.named["dim"]) % rank
 
 
-def cut_for_joining(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
+def cut_for_joining(graph: Graph, compilable: Callable[[Node], bool], rolls: Callable[[Loop], bool]) -> Layout:
     """Pieces get the strides of what they are joined into, which may be a piece in turn. A concatenation that is only
     copied into another layout is made in that one."""
-    first, readers = cut(graph, compilable), graph.readers()
+    first, readers = cut(graph, compilable, rolls), graph.readers()
     metas, joined, copies = dict(graph.metas), list[Node](), set[int]()
     for node in reversed([*_worth_joining(first)]):
         reader, *others = readers[whole := node.outputs[0]]
@@ -47,7 +47,7 @@ def cut_for_joining(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
     )
     graph = replace(graph, nodes=nodes, metas=metas, placed=tuple(name for node in joined for name in node.reads))
     apart = set(map(id, joined))
-    return replace(cut(graph, lambda node: id(node) not in apart and compilable(node)), joined=tuple(joined))
+    return replace(cut(graph, lambda node: id(node) not in apart and compilable(node), rolls), joined=tuple(joined))
 
 
 class Joining:

@@ -18,8 +18,8 @@ from burnish.problem.tensors import Meta
 
 MIN_STEPS, MAX_BODY = 8, 96
 MIN_STEPS_WITHOUT_INPUT = 32
-"""A shorter loop that reads no sequence is as well left unrolled."""
-MAX_STATE_WIDTH, MAX_OTHERS = 256, 4
+"""A shorter loop of pointwise calls that reads no sequence is as well left unrolled."""
+MAX_STATE_WIDTH, MAX_OTHERS, MAX_LAG = 256, 4, 4
 _NEIGHBOURS = ("roll", "conv", "pad", "pool", "slice_scatter")
 
 
@@ -32,6 +32,15 @@ class Window:
     strides: tuple[int, ...]
     offset: int
     advance: int = 0  # of the offset, from one step to the next
+
+
+@dataclass(frozen=True)
+class Carry:
+    """A value of an earlier step."""
+
+    value: str  # the body's name for it
+    initial: Window  # what it is at the first step
+    newer: str | None  # the carry of the same value from one step later, unless that is the present step
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Loop:
     steps: int
     body: tuple[Node, ...]  # the calls of the second step
     windows: dict[str, Window]  # what each name that they read stands for
-    carries: dict[str, tuple[str, Window]]  # a value of the step before: this step's, and what it is at first
+    carries: dict[str, Carry]
     finals: dict[str, str]  # a value of the last step that is read later, and the body's name for it
     stacks: dict[str, Stack]
 
@@ -143,31 +152,43 @@ def _rolled(views: _Views, steps: Sequence[Sequence[Node | None]]) -> Loop | Non
     ]
     places = {name: (step, place) for step, names in enumerate(made) for place, name in enumerate(names)}
     windows: dict[str, Window] = {}
-    carries: dict[str, tuple[str, Window]] = {}
+    carries: dict[str, Carry] = {}
     for names in (names for alike in zip(*steps) for names in zip(*map(_arguments, filter(None, alike)))):
-        first, *rest = seen = [views.window(name) for name in names]
-        own = rest[0]
+        first, second, *_, own = seen = [views.window(name) for name in names]
         if own.base in places:
-            lag, place = 1 - places[own.base][0], places[own.base][1]
+            lag, place = len(seen) - 1 - places[own.base][0], places[own.base][1]
             wanted = [replace(own, base=made[step - lag][place]) for step in range(lag, len(names))]
-            if lag:
-                initial = None if first.base in places else _initial(views, own, first)
-                if initial is None or carries.setdefault(own.base, (made[1][place], initial))[1] != initial:
+            value = key = made[1][place]
+            for back in range(1, lag + 1):
+                early = seen[lag - back]
+                if lag > MAX_LAG or early.base in places or (initial := _initial(views, own, early)) is None:
                     return None
+                carry, key = Carry(value, initial, key if back > 1 else None), f"{value}, {back} back"
+                if carries.setdefault(key, carry) != carry:
+                    return None
+            own = replace(own, base=key)
         else:
-            own, lag = replace(first, advance=own.offset - first.offset), 0
+            own, lag = replace(first, advance=second.offset - first.offset), 0
             wanted = [replace(first, offset=first.offset + step * own.advance) for step in range(len(names))]
         if seen[lag:] != wanted or windows.setdefault(names[1], own) != own:
             return None
-    fed = any(window.advance for window in windows.values()) or len(steps) >= MIN_STEPS_WITHOUT_INPUT
-    multiplies = any(node.op in CONTRACTIONS or node.op.endswith("_cell") for node in body)
-    if not carries or not fed or (multiplies and any(graph.metas[c].shape[-1:] > (MAX_STATE_WIDTH,) for c in carries)):
+    loop = Loop(tuple(node for step in steps for node in step if node), len(steps), (*body,), windows, carries, {}, {})
+    is_short = len(steps) < MIN_STEPS_WITHOUT_INPUT and all(node.is_pointwise for node in body)
+    if not carries or (is_short and not any(window.advance for window in windows.values())):
         return None
-    return _with_results(
-        views,
-        Loop(tuple(node for step in steps for node in step if node), len(steps), tuple(body), windows, carries, {}, {}),
-        made,
-    )
+    wide = (key for key, own in carries.items() if graph.metas[own.value].shape[-1:] > (MAX_STATE_WIDTH,))
+    return None if any(_is_multiplied(loop, key) for key in wide) else _with_results(views, loop, made)
+
+
+def _is_multiplied(loop: Loop, key: str) -> bool:
+    """Whether a carry goes through a product on its way to its next value."""
+    reached = {key: False}
+    for node in loop.body:
+        if seen := [reached[base] for name in node.reads if (base := loop.windows[name].base) in reached]:
+            reached.update(
+                dict.fromkeys(node.outputs, any(seen) or node.op in CONTRACTIONS or node.op.endswith("_cell"))
+            )
+    return reached.get(loop.carries[key].value, False)
 
 
 def _initial(views: _Views, own: Window, first: Window) -> Window | None:

@@ -57,14 +57,14 @@ class Layout:
         return [step for step in self.steps if isinstance(step, Region)]
 
 
-def cut(graph: Graph, compilable: Callable[[Node], bool]) -> Layout:
+def cut(graph: Graph, compilable: Callable[[Node], bool], rolls: Callable[[Loop], bool] | None = None) -> Layout:
     prepared = _constant_nodes(graph)
     frozen = {*graph.weights, *(name for node in prepared for name in node.outputs)}
     done = set(map(id, prepared))
     flops = {id(node): flops_of(graph, node) for node in graph.nodes}
     thin = thin_products(graph, frozen, flops)
     rest = [node for node in graph.nodes if id(node) not in done]
-    loops = (loop for loop in find_loops(graph, rest) if all(map(compilable, loop.body)))
+    loops = filter(rolls, find_loops(graph, rest)) if rolls else ()
     prologues = prologues_in(graph, thin, flops)
     readers, looped = graph.readers(), {id(node): loop for loop in loops for node in loop.nodes}
     ends = {id(node) for node in rest if node.op in _ORDERINGS and any(readers.get(node.outputs[-1], ()))}

@@ -14,7 +14,7 @@ from burnish.errors import BurnishError
 from burnish.graph import source
 from burnish.graph.floor import work_of
 from burnish.graph.graph import Graph, Node, Ref
-from burnish.graph.regions import Region, cut
+from burnish.graph.regions import Region
 from burnish.judge import baselines, diagnosis
 from burnish.judge.court import Court, Scope
 from burnish.judge.foreign import tools, tracing
@@ -144,7 +144,7 @@ def _alone(graph: Graph, node: Node) -> Region | None:
 
 
 def _regions(judge: Judge, graph: Graph, ceilings: Ceilings, notes: list[str]) -> list[RegionProfile]:
-    layout = cut(graph, Coverage(graph))
+    layout = Coverage(graph).layout()
     alike = collections.defaultdict(list)
     for step in (*layout.prepared, *layout.steps):
         if (region := step if isinstance(step, Region) else _alone(graph, step)) and region.reads:

@@ -18,7 +18,7 @@ from burnish.graph import classes, rewrites, source
 from burnish.graph.execute import bind, values_of
 from burnish.graph.floor import Work, work_of
 from burnish.graph.graph import Graph, Node, Ref
-from burnish.graph.regions import Layout, Region, cut, region_of
+from burnish.graph.regions import Layout, Region, region_of
 from burnish.judge import baselines, domains, draws
 from burnish.judge.court import Court, Scope
 from burnish.judge.foreign.examiner import Rival
@@ -116,7 +116,7 @@ class Site:
     def layout(self) -> Layout:
         """The compiler's, but that each call which it leaves to PyTorch is a region too."""
         graph = self.rewritten
-        layout = regions_of(graph) if self.checker.workshop.generates else cut(graph, Coverage(graph))
+        layout = regions_of(graph) if self.checker.workshop.generates else Coverage(graph).layout()
         graph, readers = layout.graph, layout.graph.readers()
         frozen = {*graph.weights, *(name for node in layout.prepared for name in node.outputs)}
 

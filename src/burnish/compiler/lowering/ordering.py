@@ -59,7 +59,7 @@ def _in_order(lowering: Lowering, x: Tensor, dim: int, count: int, descending: b
     picked: list[Tensor] = []
 
     def remaining(at: At, within: At) -> tuple[Expr]:
-        key = _key(x[replaced(at, dim, *within)], *within, descending)
+        key = _key(x[replaced(at, dim, within[0])], within[0], descending)
         return (op("where", op("gt", key, picked[-1][at]), key, identity("min", KEY)) if picked else key,)
 
     shape = [1 if own == dim % len(x.shape) else size for own, size in enumerate(x.shape)]
@@ -117,7 +117,7 @@ def _median(lowering: Lowering, out: list[Meta], x: Tensor, dim: int, _: bool) -
     """The lower of the middle two; or a NaN, which is the largest if there is one."""
     _check(x, dim)
     along = Along(x, dim)
-    last = along.reduce(lowering, "max", lambda value, within: (_key(value, *within),))
+    last = along.reduce(lowering, "max", lambda value, within: (_key(value, within[0]),))
 
     def choose(middle: Expr, last: Expr) -> Expr:
         return op("where", op("ne", _value(last), _value(last)), last, middle)

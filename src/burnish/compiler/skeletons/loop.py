@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from burnish.compiler.emit import maths
 from burnish.compiler.emit.builder import literal
 from burnish.compiler.emit.tiles import Kernel, Tile
-from burnish.compiler.ir.expr import Expr, Reduce, find
+from burnish.compiler.ir.expr import Expr, Load, Reduce, find
 from burnish.compiler.ir.index import Axis
 from burnish.compiler.recurrence import Recurrence
 from burnish.compiler.skeletons.dots import MIN_DOT, DotEmitter
@@ -93,8 +93,14 @@ def lower(loop: Recurrence, schedule: LoopSchedule) -> Kernel:
         dims = frozenset([0, *[1] * (column.hint != "1")])
         return e.define(form + " + {}" * len(start), size, column, *start, dims=dims, here=True, hint="state")
 
-    for place, value in loop.copies:
+    def store(place: Load, value: Expr) -> None:
+        """A lone row's address is a scalar."""
+        if (tile := e.tile(value)).dims and place.axes <= {loop.step}:
+            value = e.hold(e.define("{}.item()", tile, dims=frozenset()), value.dtype, value.axes)
         e.store(place, value)
+
+    for place, value in loop.copies:
+        store(place, value)
     variables = [e.define("{}", filled(carry.initial, carry.shape), name="state", here=True) for carry in loop.carries]
     steps = f"tl.range({loop.step.extent}, num_stages={schedule.stages}, loop_unroll_factor={schedule.unroll})"
     with e.block(steps, variable="step") as step:
@@ -104,7 +110,7 @@ def lower(loop: Recurrence, schedule: LoopSchedule) -> Kernel:
             for load in carry.reads:
                 e.remember(load, before)
         for place, value in loop.stores:
-            e.store(place, value)
+            store(place, value)
         values = [e.tile(carry.following) for carry in loop.carries]
         whole = (
             tile if tile.dims == old.dims else filled(c.following, c.shape)
@@ -113,5 +119,5 @@ def lower(loop: Recurrence, schedule: LoopSchedule) -> Kernel:
         e.update(variables, list(whole))
     for carry, variable in zip(loop.carries, variables):
         if carry.final:
-            e.store(carry.final, e.hold(e.current(variable), carry.following.dtype, carry.final.axes))
+            store(carry.final, e.hold(e.current(variable), carry.following.dtype, carry.final.axes))
     return kernel

@@ -1,11 +1,14 @@
 """Making a rewrite throughout a graph, without changing what the caller can see."""
 
+import functools
 from dataclasses import replace
 
 import torch
 
 from burnish.graph.graph import Graph, Node, Ref, names_in
+from burnish.graph.loops import find_loops
 from burnish.graph.rewrites.editor import Editor, Rewrite
+from burnish.graph.rewrites.pairs import complex_as_pairs
 from burnish.graph.rewrites.weights import channels_last
 from burnish.problem.tensors import Meta
 
@@ -18,6 +21,7 @@ def apply(graph: Graph, rewrite: Rewrite) -> Graph | None:
     seen = names_in(graph.outputs) + [name for node in graph.nodes if not node.is_pure for name in node.reads]
     exposed = {alias.name for name in seen for alias in _aliases(editor, Ref(name))}
     order: list[int] = []
+    looped = functools.cache(lambda: _in_loops(graph))
     for place, written in enumerate(graph.nodes):
         if place not in editor.ahead:
             continue
@@ -25,6 +29,8 @@ def apply(graph: Graph, rewrite: Rewrite) -> Graph | None:
         node = editor.call_at(place)
         value = rewrite(editor, node) if node and not editor.has_other_results(node) else None
         found = {place: value, **editor.also} if value else {}
+        if found and rewrite is not complex_as_pairs and looped().intersection(found):
+            found, value = {}, None
         fitted = {
             at: _fitted(editor, editor.nodes[at], new, exposed, rewrite is channels_last) for at, new in found.items()
         }
@@ -44,6 +50,12 @@ def apply(graph: Graph, rewrite: Rewrite) -> Graph | None:
         keep = rewrite is channels_last and meta is not None and len(meta.shape) > 2 and meta.empty().is_contiguous()
         outputs.append(_copy(editor, output) if keep else output)
     return replace(editor.graph, nodes=_in_order(editor, order + editor.added), outputs=tuple(outputs)).pruned()
+
+
+def _in_loops(graph: Graph) -> set[int]:
+    """The places of their calls. A change to some steps and not to others would keep a loop from being rolled."""
+    inside = {id(node) for loop in find_loops(graph, graph.nodes) for node in loop.nodes}
+    return {place for place, node in enumerate(graph.nodes) if id(node) in inside}
 
 
 def _aliases(editor: Editor, value: Ref) -> list[Ref]:

@@ -86,8 +86,7 @@ class Editor:
 
     def untransposed(self, value: Ref) -> Ref | None:
         """What `value` was before its last two dimensions were swapped."""
-        node, rank = self.producer(value), len(self.shape(value))
-        if node is None or rank < 2:
+        if (node := self.producer(value)) is None or (rank := len(self.shape(value))) < 2:
             return None
         swaps = (
             node.op == "t"

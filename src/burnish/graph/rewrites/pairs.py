@@ -17,7 +17,7 @@ def complex_as_pairs(editor: Editor, node: Node) -> Ref | None:
     """(a + bi)(c + di) = (ac - bd) + (ad + bc)i, and the like. A lone call between two of the library's gains nothing,
     and stays."""
     values = [own for own in node.args if isinstance(own, Ref)]
-    dtypes = {editor.meta(own).dtype for own in (node, *values)}
+    dtypes = {editor.meta(own).dtype for own in (Ref(node.outputs[0]), *values)}
     if node.op not in (*_ARITHMETIC, *_FROM_REALS, *_TO_REALS) or node.kwargs or len(node.args) > 2 or node.varies:
         return None
     if torch.complex64 not in dtypes or not dtypes <= {torch.complex64, torch.float32}:
