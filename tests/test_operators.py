@@ -36,6 +36,7 @@ def bags(table, ids, offsets, weights):
     return F.embedding_bag(ids, table, offsets, mode="mean").relu(), last
 
 
+ONE_ROW = torch.linspace(0, 1, 21).view(3, 7), torch.arange(7) % 3
 PROGRAMS = {
     "topk": lambda: (lambda x: x.softmax(-1).topk(3), randn(9, 70)),
     "the nearest, across memory": lambda: (lambda x: x.abs().topk(5, 0, largest=False)[0].sum(0), randn(40, 3, 7)),
@@ -53,6 +54,7 @@ PROGRAMS = {
     "scatter of a number": lambda: (lambda x, at: x.scatter(1, at, 0.1) * x, randn(5, 30), distinct(4, 12, 30)),
     "scatter_add of a few": lambda: (lambda x, at: x.scatter_add(0, at, x), randn(9, 8), randint(9, (3, 8))),
     "scatter_add": lambda: (lambda x, y, at: x.scatter_add(1, at, y), randn(3, 9), randn(3, 40), randint(9, (3, 40))),
+    "all to one place": lambda: (lambda x, at: x.scatter_add(0, at.expand(20, 7), x.new_ones(20, 7)), *ONE_ROW),
     "largest of each": lambda: (reduced("amax", False), randn(12, 5), randn(20, 5), randint(12, (20,))),
     "smallest of each": lambda: (reduced("amin", True), randn(12, 5), randn(20, 5), randint(12, (20,))),
     "mean of each": lambda: (reduced("mean", False), randn(12, 5), randn(20, 5), randint(12, (20,))),

@@ -27,10 +27,11 @@ class Program:
         self.inputs, self.steps, self.shapes = [], [], []
         self.new_input([self.random.choice(SIZES) for _ in range(self.random.randint(2, 3))])
         kinds = [self.unary, self.binary, self.binary, self.view, self.view, self.move, self.reduce, self.normalise]
+        others = [self.product, self.product, self.order, self.scatter]
         for _ in range(self.random.randint(2, 7)):
             recent = self.random.choice([len(self.steps) - 1] * 3 + [self.random.randrange(len(self.steps))])
             if len(self.shapes[recent]) and math.prod(self.shapes[recent]) < 20000:
-                self.random.choice([*kinds, self.product, self.product])(recent, list(self.shapes[recent]))
+                self.random.choice([*kinds, *others])(recent, list(self.shapes[recent]))
         self.outputs = sorted({len(self.steps) - 1, self.random.randrange(len(self.steps))})
 
     def __call__(self, *inputs):
@@ -98,6 +99,40 @@ class Program:
         dim = self.random.randrange(len(shape))
         choices = [lambda t: t.softmax(dim), lambda t: t.cumsum(dim), lambda t: t - t.mean(dim, keepdim=True)]
         self.add(self.random.choice(choices + [lambda t: F.layer_norm(t, shape[-1:])] * (shape[-1] > 4)), [x])
+
+    def order(self, x, shape):
+        dim = self.random.randrange(len(shape))
+        count, largest = self.random.randint(1, min(shape[dim], 5)), self.random.random() < 0.5
+        choices = [
+            lambda t: t.topk(count, dim, largest)[0],
+            lambda t: t.sort(dim, largest)[0],
+            lambda t: t.kthvalue(count, dim)[0],
+            lambda t: t.cummax(dim)[0],
+            lambda t: t.logcumsumexp(dim),
+        ]
+        if 1 < shape[dim] <= 64:
+            self.add(self.random.choice(choices), [x])
+
+    def scatter(self, x, shape):
+        dim, count = self.random.randrange(len(shape)), self.random.choice([2, 12])
+
+        def places(t):
+            return (
+                (torch.arange(t.numel(), device=t.device) * 5 % shape[dim])
+                .view(shape)
+                .narrow(dim, 0, min(count, shape[dim]))
+            )
+
+        choices = [
+            lambda t: t.scatter(dim, places(t), 0.5),
+            lambda t: F.adaptive_avg_pool1d(t.reshape(-1, shape[-1]), 5),
+        ]
+        if self.dtype == torch.float32:
+            choices += [
+                lambda t: t.scatter_add(dim, places(t), t.cos()),
+                lambda t: t.scatter_reduce(dim, places(t), t.cos(), "amax", include_self=count == 2),
+            ]
+        self.add(self.random.choice(choices), [x])
 
     def product(self, x, shape):
         batch = shape[:-2] if self.random.random() < 0.5 else []

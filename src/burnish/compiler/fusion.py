@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, Scan, Tensor, rewrite, rounded
+from burnish.compiler.ir.expr import FLOAT, Expr, Load, Reduce, Scan, Tensor, position, rewrite, rounded
 from burnish.compiler.ir.index import Axis, Index, as_piece, assemble, flatten, missing_pieces, unflatten
 from burnish.compiler.ir.stages import Stage, indices_of
 from burnish.compiler.product import Product, as_product
@@ -33,6 +33,12 @@ class Member:
     place: Load  # the element that it computes, in the group's axes
     value: Expr  # with other members' values written in
     reduction: Reduce | Scan | None = None  # the stage's own, in the group's axes
+    number: Expr | None = None  # of an indexed store's element, since several may have one place
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        """Those along which it is stored."""
+        return self.place.axes | (self.number.axes if self.number else frozenset())
 
 
 class Group(abc.ABC):
@@ -66,6 +72,7 @@ class Group(abc.ABC):
                 place=rewrite(member.place, mapping),  # type: ignore[arg-type]
                 value=rewrite(member.value, mapping),
                 reduction=member.reduction and rewrite(member.reduction, mapping),  # type: ignore[arg-type]
+                number=member.number and rewrite(member.number, mapping),
             )
             for tensor, member in self.members.items()
         }
@@ -102,7 +109,9 @@ class Group(abc.ABC):
 
         place = rewrite(stage.target[stage.at or [axis.index for axis in stage.axes]], mapping)
         reduction = stage.reduction and rewrite(stage.reduction, mapping, inline)
-        member = Member(stage, place, rewrite(stage.value, mapping, inline), reduction)  # type: ignore[arg-type]
+        extents = [axis.extent for axis in stage.axes]
+        number = rewrite(position(flatten(indices_of(stage.axes), extents)), mapping) if stage.at else None
+        member = Member(stage, place, rewrite(stage.value, mapping, inline), reduction, number)  # type: ignore[arg-type]
         twin = copy.copy(self)
         twin.members = {**self.members, stage.target: member}
         return twin if aligned else None
@@ -191,7 +200,7 @@ class RowsGroup(Group):
 
     @property
     def used_columns(self) -> list[Axis]:
-        used = {axis for member in self.members.values() for axis in member.place.axes}
+        used = {axis for member in self.members.values() for axis in member.axes}
         used.update(axis for m in self.members.values() if isinstance(m.reduction, Reduce) for axis in m.reduction.over)
         return [axis for axis in self.columns.values() if axis in used]
 

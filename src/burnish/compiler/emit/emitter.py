@@ -229,9 +229,20 @@ class Emitter(Builder):
         form, operands = (f"tl.load({{}}, {{}}, {zero}", (pointer, mask)) if mask else ("tl.load({}", (pointer,))
         return self.define(f"{form}{options}){suffix}", *operands, name=load.tensor.name, wide=False)
 
-    def store(self, place: Load, value: Expr, merges: str | None = None, masks: Sequence[Tile] = ()) -> None:
+    def store(
+        self,
+        place: Load,
+        value: Expr,
+        merges: str | None = None,
+        masks: Sequence[Tile] = (),
+        repeats: frozenset[Axis] = frozenset(),
+    ) -> None:
+        """It is done at every position along the axes in `repeats`, even where the place stays the same."""
         tile = self.tile(value)  # the store rounds it to the tensor's dtype
         pointer, mask = self.address(place)
+        for axis in sorted(repeats - place.axes, key=lambda axis: axis.name):
+            pointer = self.define("{} + 0 * {}", pointer, self.bindings[axis].position, hint="address")
+            masks = [*masks, *filter(None, [self.bindings[axis].mask])]
         mask = self._all([*masks, *([mask] if mask else [])])
         function, options = (maths.ATOMICS[merges], ', sem="relaxed"') if merges else ("tl.store", "")
         self.effect(f"{function}({{}}, {{}}{', {}' * bool(mask)}{options})", pointer, tile, *([mask] if mask else []))

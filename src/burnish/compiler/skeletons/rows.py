@@ -253,8 +253,8 @@ class _Rows:
 
     def store(self, members: Sequence[Member]) -> None:
         for axis in (None, *self.group.used_columns):
-            own = [member for member in members if next(iter(member.place.axes - {self.group.row}), None) is axis]
+            own = [member for member in members if next(iter(member.axes - {self.group.row}), None) is axis]
             if own:
                 with self._along(axis, [member.value for member in own]):
                     for member in own:
-                        self.emitter.store(member.place, member.value, member.stage.merges)
+                        self.emitter.store(member.place, member.value, member.stage.merges, repeats=member.axes)
