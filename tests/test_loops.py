@@ -31,6 +31,14 @@ def selective(x, step, b, c):
     return torch.stack(ys, dim=1)
 
 
+def read_out_by_products(x, b, c):
+    drive, h, ys = x[..., None] * b[:, :, None], torch.zeros_like(b[:, :1]).expand(-1, x.shape[2], -1), []
+    for t in range(x.shape[1]):
+        h = 0.9 * h + drive[:, t]
+        ys.append((h @ c[:, t, :, None])[..., 0])
+    return torch.stack(ys, -1)
+
+
 def advantages(rewards, values, done):
     total, found = torch.zeros_like(rewards[0]), []
     for t in reversed(range(len(rewards))):
@@ -179,6 +187,7 @@ def wide_outputs(x, inner, outer):
 
 
 LOOPS = {
+    "read out by products": lambda n: (read_out_by_products, randn(2, n, 21), randn(2, n, 12), randn(2, n, 12)),
     "two steps back": lambda n: (second_order, randn(40, n + 2)),
     "coordinates that mix": lambda n: (coupled, randn(n, 50), randn(50, 3)),
     "one point": lambda n: (coupled, randn(n), randn(3)),
@@ -219,6 +228,14 @@ def test_a_loop_is_one_kernel_whatever_its_length(name, dtype):
             candidate.modules["region_0"].partition("def loop_kernel")[2].partition("def prepare")[0].count("\n")
         )
     assert abs(lengths[0] - lengths[1]) <= 2
+
+
+def test_what_is_spread_out_for_a_loop_is_not_stored():
+    def block(x, weight, b, c):
+        return selective(x, x @ weight, b, c)
+
+    subject = Subject(block, randn(2, 9, 300), randn(300, 300) / 17, randn(2, 9, 12), randn(2, 9, 12))
+    assert {subject.graph.metas[name].numel for name in subject.layout.regions[0].outputs} == {2 * 9 * 300}
 
 
 def test_layers_of_neurons_take_turns():

@@ -27,7 +27,7 @@ from burnish.graph import expansions, layouts
 from burnish.graph.concatenation import cut_for_joining
 from burnish.graph.floor import CONTRACTIONS
 from burnish.graph.graph import LAYERS, Graph, Names, Node, rename
-from burnish.graph.loops import Loop, find_loops
+from burnish.graph.loops import Loop, calls_in, find_loops
 from burnish.graph.regions import Layout, Region, cut
 from burnish.problem.candidate import Candidate, digest
 
@@ -75,7 +75,7 @@ class Coverage:
 
 def regions_of(graph: Graph) -> Layout:
     coverage = Coverage(graph)
-    looped = {id(node) for loop in filter(coverage.rolls, find_loops(graph, graph.nodes)) for node in loop.nodes}
+    looped = calls_in(graph, filter(coverage.rolls, find_loops(graph, graph.nodes)))
     graph = expansions.copied_for_readers(graph, lambda node: id(node) not in looped and coverage(node))
     coverage = Coverage(graph)
     return cut_for_joining(layouts.for_readers(coverage.layout()), coverage, coverage.rolls)

@@ -1,7 +1,7 @@
 """Calls that belong with the product after them, and not with the one before. Nodes are given by their ids."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from burnish.graph.expansions import expansions_in
 from burnish.graph.floor import CONTRACTIONS
@@ -41,6 +41,31 @@ def prologues_in(graph: Graph, thin: set[int], flops: Mapping[int, int]) -> set[
             found.add(id(node))
             made.update(node.outputs)
     return found | set(map(id, expansions_in(graph).values()))
+
+
+def spread_for_loops(graph: Graph, looped: Container[int]) -> set[int]:
+    """Pointwise calls that lead only to a loop, from the one on that makes much out of little. The loop works out each
+    step's share as it goes, and so nothing stores them."""
+    readers, leading, found = graph.readers(), set[int](), set[int]()
+    for node in reversed(graph.nodes):
+        uses = [id(reader) for name in node.outputs for reader in readers.get(name, [])]
+        is_light = node.is_view or node.is_pointwise or node.op.startswith("new_") or node.op.endswith("_like")
+        if (
+            is_light
+            and node.is_pure
+            and id(node) not in looped
+            and all(use in looped or use in leading for use in uses)
+        ):
+            leading.add(id(node))
+    made: set[str] = set()
+    for node in (node for node in graph.nodes if id(node) in leading):
+        result, *read = (
+            graph.metas[name].numel if name in graph.metas else 0 for name in (node.outputs[0], *node.reads)
+        )
+        if made.intersection(node.reads) or (not node.is_view and result >= 2 * max(read, default=0)):
+            found.add(id(node))
+            made.update(node.outputs)
+    return found
 
 
 def _widens(graph: Graph, node: Node) -> bool:

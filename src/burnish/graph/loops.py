@@ -5,7 +5,7 @@ Views are looked through. So however a step takes its slice of a sequence, it re
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -113,6 +113,16 @@ def find_loops(graph: Graph, nodes: Sequence[Node]) -> Iterator[Loop]:
                 start = end - (1 if loop else period)
                 break
         start += 1
+
+
+def calls_in(graph: Graph, loops: Iterable[Loop]) -> set[int]:
+    """By their ids, with the views that they read. A change to some steps would keep a loop from being rolled."""
+    inside, read = {id(node) for loop in loops for node in loop.nodes}, set[str]()
+    for node in reversed(graph.nodes):
+        if id(node) in inside or (node.is_view and read.intersection(node.outputs)):
+            inside.add(id(node))
+            read.update(node.reads)
+    return inside
 
 
 def _rolled_at(views: _Views, calls: list[Node], firsts: range, period: int) -> Loop | None:

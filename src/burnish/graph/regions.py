@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from burnish.graph.affinities import MAX_CHAIN, chain_starts, prologues_in, thin_products
+from burnish.graph.affinities import MAX_CHAIN, chain_starts, prologues_in, spread_for_loops, thin_products
 from burnish.graph.floor import CONTRACTIONS, flops_of
 from burnish.graph.graph import LAYERS, SMALL_BYTES, Graph, Names, Node, Ref, names_in
 from burnish.graph.loops import Loop, find_loops
@@ -67,6 +67,7 @@ def cut(graph: Graph, compilable: Callable[[Node], bool], rolls: Callable[[Loop]
     loops = filter(rolls, find_loops(graph, rest)) if rolls else ()
     prologues = prologues_in(graph, thin, flops)
     readers, looped = graph.readers(), {id(node): loop for loop in loops for node in loop.nodes}
+    prologues |= spread_for_loops(graph, looped) if looped else set()
     ends = {id(node) for node in rest if node.op in _ORDERINGS and any(readers.get(node.outputs[-1], ()))}
     groups = _group(rest, compilable, _Leanings(prologues, thin, chain_starts(graph, thin), ends), looped)
     steps: list[Node | Region] = []

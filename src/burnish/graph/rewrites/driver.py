@@ -6,11 +6,14 @@ from dataclasses import replace
 import torch
 
 from burnish.graph.graph import Graph, Node, Ref, names_in
-from burnish.graph.loops import find_loops
+from burnish.graph.loops import calls_in, find_loops
+from burnish.graph.rewrites.assignments import stack_assignments
 from burnish.graph.rewrites.editor import Editor, Rewrite
 from burnish.graph.rewrites.pairs import complex_as_pairs
 from burnish.graph.rewrites.weights import channels_last
 from burnish.problem.tensors import Meta
+
+_FOR_LOOPS_TOO = (stack_assignments, complex_as_pairs)
 
 
 def apply(graph: Graph, rewrite: Rewrite) -> Graph | None:
@@ -21,7 +24,7 @@ def apply(graph: Graph, rewrite: Rewrite) -> Graph | None:
     seen = names_in(graph.outputs) + [name for node in graph.nodes if not node.is_pure for name in node.reads]
     exposed = {alias.name for name in seen for alias in _aliases(editor, Ref(name))}
     order: list[int] = []
-    looped = functools.cache(lambda: _in_loops(graph))
+    looped = functools.cache(lambda: _places_in_loops(graph))
     for place, written in enumerate(graph.nodes):
         if place not in editor.ahead:
             continue
@@ -29,7 +32,8 @@ def apply(graph: Graph, rewrite: Rewrite) -> Graph | None:
         node = editor.call_at(place)
         value = rewrite(editor, node) if node and not editor.has_other_results(node) else None
         found = {place: value, **editor.also} if value else {}
-        if found and rewrite is not complex_as_pairs and looped().intersection(found):
+        touched = [*found, *(editor.places.get(new.name, -1) for new in found.values())]
+        if touched and rewrite not in _FOR_LOOPS_TOO and looped().intersection(touched):
             found, value = {}, None
         fitted = {
             at: _fitted(editor, editor.nodes[at], new, exposed, rewrite is channels_last) for at, new in found.items()
@@ -52,9 +56,8 @@ def apply(graph: Graph, rewrite: Rewrite) -> Graph | None:
     return replace(editor.graph, nodes=_in_order(editor, order + editor.added), outputs=tuple(outputs)).pruned()
 
 
-def _in_loops(graph: Graph) -> set[int]:
-    """The places of their calls. A change to some steps and not to others would keep a loop from being rolled."""
-    inside = {id(node) for loop in find_loops(graph, graph.nodes) for node in loop.nodes}
+def _places_in_loops(graph: Graph) -> set[int]:
+    inside = calls_in(graph, find_loops(graph, graph.nodes))
     return {place for place, node in enumerate(graph.nodes) if id(node) in inside}
 
 
