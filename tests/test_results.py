@@ -58,6 +58,18 @@ def test_an_object_that_the_model_keeps_is_not_copied():
         Subject(Keeping(), torch.ones(4))
 
 
+@pytest.mark.triton
+def test_a_distribution_may_be_used_and_returned(monkeypatch):
+    def policy(mean, action):
+        normal = torch.distributions.Normal(mean, mean.sigmoid())
+        return normal.log_prob(action).sum(-1), normal
+
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    subject = Subject(policy, torch.randn(8, 4), torch.randn(8, 4))
+    assert subject.left_to_pytorch == [] and torch.distributions.Distribution._validate_args
+    subject.assert_right()
+
+
 @pytest.mark.slow
 @pytest.mark.triton
 def test_the_kernels_fill_the_users_own_classes(monkeypatch):

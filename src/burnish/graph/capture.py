@@ -21,7 +21,7 @@ from burnish.problem import sizes
 from burnish.problem.problem import Instance
 from burnish.problem.tensors import Meta, tiled
 from burnish.runtime import binding, results, trees
-from burnish.torch_private import HigherOrderOperator, OpOverload, pytree
+from burnish.torch_private import HigherOrderOperator, OpOverload, pytree, unvalidated_distributions
 
 # Functional forms of the writes that touch only part of a tensor.
 _PARTIAL_WRITES = ("index_copy", "index_put", "index_add", "scatter", "scatter_add")
@@ -96,7 +96,7 @@ def capture(instance: Instance) -> Captured:
     notes: list[tuple[str, set[str]]] = []
     try:
         outside_autocast = torch.autocast(torch.device(instance.settings.device).type, enabled=False)
-        with _quietly(), torch.no_grad(), outside_autocast, caches.left_as_they_were(instance.model):
+        with _quietly(), unvalidated_distributions(), torch.no_grad(), outside_autocast, caches.left_as_they_were(instance.model):
             # An empty table makes the graph functional and keeps operators such as attention whole.
             call = _Call(instance, lambda nesting, replaced: notes.append((nesting, replaced)))
             program = torch.export.export(call, inputs, dynamic_shapes=varying, strict=False).run_decompositions({})

@@ -51,7 +51,9 @@ class Settings:
         return replace(self, device=self.device.partition(":")[0])
 
     def apply(self) -> None:
-        """Set this process's seed, default dtype and precision flags."""
+        """Set this process's seed, default dtype and precision flags. As under `torch.compile`, distributions do not
+        check their arguments."""
+        torch.distributions.Distribution.set_default_validate_args(False)
         torch.set_default_dtype(self.default_dtype)
         torch.manual_seed(0)
         torch.backends.cuda.matmul.allow_tf32 = self.precision != "default"

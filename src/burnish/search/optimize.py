@@ -91,6 +91,8 @@ def optimize(
         compiled = threads.submit(compile_all).result if side_by_side else compile_all
         if survey.graph is None:
             result.notes.append(f"No kernels were generated, because {survey.obstacle}.")
+            if "DataDependent" in survey.obstacle:
+                result.notes.append('Try torch.compile(model, backend="burnish"), which takes a model in pieces.')
         else:
             if workshop.timed:
                 result.work, result.ceilings = work_of(survey.graph), workshop.ceilings(judge)
