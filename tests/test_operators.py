@@ -67,6 +67,7 @@ PROGRAMS = {
     "fold": lambda: (lambda x: F.fold(x.tanh(), (8, 9), (3, 2), padding=(1, 0), stride=(2, 1)), randn(2, 12, 32)),
     "city blocks": lambda: (lambda a, b: (torch.cdist(a, b, 1), torch.cdist(a, b)), randn(2, 9, 20), randn(7, 20)),
     "many narrow pieces": lambda: (lambda x: torch.cat([(x * n).sin() for n in range(9)], -1), randn(9, 3)),
+    "voxels": lambda: (lambda x, y: (x // 0.3, x // y, x.roll(5).fmax(y).copysign(y).fmin(x)), *randn(2, 9, 11)),
     "special functions": lambda: (lambda x: x.lgamma() + x.tanh().mul(0.9).erfinv().hypot(x), randn(99).abs()),
 }  # fmt: skip
 IN_HALVES = ["the nearest, across memory", "running best", "scatter_add of a few", "pool past the end", "bags"]

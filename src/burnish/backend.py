@@ -26,7 +26,7 @@ from burnish.graph.attention import idle_seeds, with_plain_attention
 from burnish.graph.capture import Captured, NotCapturable, read_calls
 from burnish.graph.gradients import DECOMPOSITIONS
 from burnish.graph.graph import Graph
-from burnish.graph.regions import MAX_NODES
+from burnish.graph.groups import MAX_NODES
 from burnish.problem.candidate import digest
 from burnish.problem.problem import Domain, Instance
 from burnish.problem.sizes import PREFIX, Range

@@ -1,14 +1,16 @@
-"""Calls that belong with the product after them, and not with the one before. Nodes are given by their ids."""
+"""Calls that would rather be in one group than in another. Nodes are given by their ids."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass
 
 from burnish.graph.expansions import expansions_in
-from burnish.graph.floor import CONTRACTIONS
+from burnish.graph.floor import CONTRACTIONS, flops_of
 from burnish.graph.graph import Graph, Node
 from burnish.problem.sizes import typical
 
 MAX_THIN, MAX_CHAIN = 256, 8
+_ORDERINGS = ("topk", "sort", "argsort")
 _NORMS = ("rms_norm", "layer_norm", "native_layer_norm")
 _NO_EPILOGUE = frozenset(
     """cat pad constant_pad_nd upsample_nearest1d upsample_nearest2d upsample_nearest3d group_norm instance_norm
@@ -16,7 +18,23 @@ _NO_EPILOGUE = frozenset(
 )
 
 
-def prologues_in(graph: Graph, thin: set[int], flops: Mapping[int, int]) -> set[int]:
+@dataclass(frozen=True)
+class Leanings:
+    prologues: set[int]  # which wait for what reads them
+    thin: set[int]
+    starts: set[int]  # thin products that begin a group all the same
+    ends: set[int]  # after which a group takes no more: a near-tie can change what they choose, and all that follows
+
+
+def leanings_in(graph: Graph, frozen: set[str], looped: Collection[int]) -> Leanings:
+    flops, readers = {id(node): flops_of(graph, node) for node in graph.nodes}, graph.readers()
+    thin = _thin_products(graph, frozen, flops)
+    prologues = _prologues(graph, thin, flops) | (_spread_for_loops(graph, looped) if looped else set())
+    ends = {id(node) for node in graph.nodes if node.op in _ORDERINGS and any(readers.get(node.outputs[-1], ()))}
+    return Leanings(prologues, thin, _chain_starts(graph, thin), ends)
+
+
+def _prologues(graph: Graph, thin: set[int], flops: Mapping[int, int]) -> set[int]:
     """Calls that no epilogue could hold, with what follows them, where it all leads only to a convolution or to thin
     products. The one packs its input anyway and the others hold whole rows, so they do these on the way. Expansions
     wait for their readers too."""
@@ -43,7 +61,7 @@ def prologues_in(graph: Graph, thin: set[int], flops: Mapping[int, int]) -> set[
     return found | set(map(id, expansions_in(graph).values()))
 
 
-def spread_for_loops(graph: Graph, looped: Container[int]) -> set[int]:
+def _spread_for_loops(graph: Graph, looped: Container[int]) -> set[int]:
     """Pointwise calls that lead only to a loop, from the one on that makes much out of little. The loop works out each
     step's share as it goes, and so nothing stores them."""
     readers, leading, found = graph.readers(), set[int](), set[int]()
@@ -114,7 +132,7 @@ def _norms_of_one_token(graph: Graph, flops: Mapping[int, int]) -> set[int]:
     return {id(node) for node in chained if leads_to[id(node)] in normed}
 
 
-def thin_products(graph: Graph, frozen: set[str], flops: Mapping[int, int]) -> set[int]:
+def _thin_products(graph: Graph, frozen: set[str], flops: Mapping[int, int]) -> set[int]:
     """Products with a short sum, or few results for each row. One program can take rows through a chain of them."""
     found = set()
     for node in graph.nodes:
@@ -126,7 +144,7 @@ def thin_products(graph: Graph, frozen: set[str], flops: Mapping[int, int]) -> s
     return found
 
 
-def chain_starts(graph: Graph, thin: set[int]) -> set[int]:
+def _chain_starts(graph: Graph, thin: set[int]) -> set[int]:
     """The thin products at which a chain that would be too long is cut. If it can be, that is where the chain meets
     itself, as queries meet keys: both must be stored there in any case."""
     runs: list[list[list[Node]]] = [[]]  # of thin products in a row, each in the stretches between such meetings

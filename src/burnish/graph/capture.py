@@ -96,7 +96,13 @@ def capture(instance: Instance) -> Captured:
     notes: list[tuple[str, set[str]]] = []
     try:
         outside_autocast = torch.autocast(torch.device(instance.settings.device).type, enabled=False)
-        with _quietly(), unvalidated_distributions(), torch.no_grad(), outside_autocast, caches.left_as_they_were(instance.model):
+        with (
+            _quietly(),
+            unvalidated_distributions(),
+            torch.no_grad(),
+            outside_autocast,
+            caches.left_as_they_were(instance.model),
+        ):
             # An empty table makes the graph functional and keeps operators such as attention whole.
             call = _Call(instance, lambda nesting, replaced: notes.append((nesting, replaced)))
             program = torch.export.export(call, inputs, dynamic_shapes=varying, strict=False).run_decompositions({})

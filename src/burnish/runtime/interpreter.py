@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 _LIBDEVICE = """exp expm1 log10 log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc trunc rint pow atan2
-fmod erfinv lgamma hypot""".split()
+fmod erfinv lgamma hypot copysign""".split()
 
 
 @functools.cache

@@ -20,7 +20,7 @@ FORMS = {
     **{name: f"{{}} {symbol} {{}}" for name, symbol in _OPERATORS.items()},
     **{name: f"tl.{name}({{}})" for name in ("abs", "exp2", "log", "log2", "rsqrt", "erf", "floor", "ceil")},
     **{name: f"libdevice.{name}({{}})" for name in _LIBDEVICE},
-    **{name: f"libdevice.{name}({{}}, {{}})" for name in ("pow", "atan2", "fmod", "hypot")},
+    **{name: f"libdevice.{name}({{}}, {{}})" for name in ("pow", "atan2", "fmod", "hypot", "copysign")},
     **{name: f"{name}({{}})" for name in _INTRINSICS},
     **{name: f"{name}({{}}, {{}})" for name in _INTRINSICS_OF_TWO},
     "field_as_float": "field_as_float({}, {}, {})",

@@ -104,9 +104,9 @@ def _flip(lowering: Lowering, out: Meta, x: Tensor, dims: list[int]) -> Tensor:
 
 
 @rule("roll")
-def _roll(lowering: Lowering, out: Meta, x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+def _roll(lowering: Lowering, out: Meta, x: Tensor, shifts: list[int], dims: list[int]) -> Any:
     if not dims:
-        raise Unsupported("a roll of the flattened tensor")
+        return NotImplemented
 
     def value(at: At) -> Expr:
         for shift, dim in zip(shifts, dims):

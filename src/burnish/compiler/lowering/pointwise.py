@@ -48,9 +48,15 @@ def _divide(x: Expr, y: Expr, mode: str | None = None) -> Expr:
         return x / y
     if x.dtype != FLOAT:
         return _integer_division(x, y, mode)
-    if mode == "floor":
-        raise Unsupported("PyTorch corrects a floored float quotient by its remainder")
-    return op("trunc", x / y)
+    if mode == "trunc":
+        return op("trunc", x / y)
+    remainder = op("fmod", x, y)  # without it the quotient is whole, but for rounding
+    whole = op("round", (x - remainder) / y) - cast(_signs_differ(remainder, y), FLOAT)
+    return op("where", op("eq", y, 0), x / y, whole)
+
+
+def _ignoring_nan(name: str, x: Expr, y: Expr) -> Expr:
+    return op("where", op("ne", x, x), y, op("where", op("ne", y, y), x, op(name, x, y)))
 
 
 def _fmod(x: Expr, y: Expr) -> Expr:
@@ -102,10 +108,12 @@ for _name in ("and", "or", "xor"):
 elementwise("bitwise_not logical_not", functools.partial(op, "not"))
 elementwise("bitwise_left_shift __lshift__", functools.partial(op, "shift_left"), 2)
 elementwise("bitwise_right_shift __rshift__", functools.partial(op, "shift_right"), 2)
-for _name in ("atan2", "hypot"):
+for _name in ("atan2", "hypot", "copysign"):
     elementwise(_name, functools.partial(op, _name), 2)
 elementwise("maximum max.other", _on_booleans("maximum", "or"), 2)
 elementwise("minimum min.other", _on_booleans("minimum", "and"), 2)
+elementwise("fmax", functools.partial(_ignoring_nan, "maximum"), 2)
+elementwise("fmin", functools.partial(_ignoring_nan, "minimum"), 2)
 elementwise("add", lambda x, y, alpha: _add(x, _multiply(y, const(alpha, y.dtype))), 2)
 elementwise("sub", lambda x, y, alpha: x - y * alpha, 2)
 elementwise("rsub", lambda x, y, alpha: y - x * alpha, 2)
