@@ -150,8 +150,9 @@ class Lowering(TorchDispatchMode):
             raise Unsupported(f"the decomposition of {node.op} has another shape")
         target = self.tensors[name] = Tensor(name, _checked(meta))
         last = self.stages[-1] if self.stages else None
-        if last and last.target is source and last.reduction and not node.unpacks and source.meta.dtype == meta.dtype:
-            self.stages[-1] = replace(last, target=target)
+        is_stored = last and last.target is source and (last.reduction or last.at)
+        if is_stored and not node.unpacks and source.meta.dtype == meta.dtype:
+            self.stages[:] = [replace(own, target=target) if own.target is source else own for own in self.stages]
             return
         axes = axes_for(meta.shape)
         value = cast(source[indices_of(axes)], meta.dtype)

@@ -162,11 +162,6 @@ def _bags(lowering: Lowering, outs: list[Meta], table: Tensor, ids: Tensor, offs
     def term(place: Index, rest: At) -> Expr:
         return table[(lookup(ids, [place], table.shape[0]), *rest)] * (weights[(place,)] if weights else 1)
 
-    maker, size = lowering.graph.producers().get(offsets.name), count // out.shape[0]
-    if maker and maker.op == "arange" and maker.args == (0, count, size) and size * out.shape[0] == count:
-        (total,) = reduce_over(lowering, "sum", out.shape, [size], lambda at, k: (term(at[0] * size + k[0], at[1:]),))
-        return [lowering.define(out, lambda at: total[at] / (size if mode == MEAN else 1))] * len(outs)
-
     def start(at: At) -> Expr:
         return cast(op("minimum", op("maximum", padded(offsets, at, count), 0), count), torch.int32)
 
