@@ -200,3 +200,13 @@ def test_a_card_without_tma_gets_pointer_loads():
     card = dataclasses.replace(CARD, capability=(8, 0))
     subject = Subject(Dense(torch.relu, dtype=torch.float32), randn(100, 72), card=card)
     assert "TensorDescriptor" not in subject.assert_right(subject.with_contraction(SPLIT)).modules["region_0"]
+
+
+def test_a_contrastive_loss_never_stores_its_logits():
+    def loss(a, b):
+        logits, own = a @ b.T, torch.arange(len(a), device=a.device)
+        return F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own), (a * torch.eye(*a.shape, device=a.device))
+
+    subject = Subject(loss, *randn(2, 130, 16).half())
+    assert subject.left_to_pytorch == []
+    assert all("(130, 130)" not in text.partition("def run")[2] for text in subject.assert_right().modules.values())

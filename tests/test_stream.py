@@ -81,6 +81,36 @@ def test_decoding_over_a_paged_cache(parts):
     assert "(2, 160, 2, 32)" not in text and "in range(first" in text
 
 
+@pytest.mark.parametrize(("parts", "width"), [(1, 48), (3, 16), (17, 16)])
+@pytest.mark.sampled
+def test_each_rows_statistics_come_with_its_attention(parts, width):
+    def attention(q, k, v):
+        scores = (q @ k.mT).float() / 4
+        return (scores.softmax(-1).half() @ v).tanh(), scores.logsumexp(-1).T
+
+    subject = Subject(attention, randn(2, 9, width).half(), *randn(2, 2, 272, width).half())
+    candidate = subject.assert_right(streamed(subject, StreamSchedule(16, 16, 2, 2, 64, parts, pieces=True)), SPECIAL)
+    assert "9, 272)" not in candidate.modules["region_0"].partition("def run")[2]
+    assert parts > 1 or len(launches(candidate)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["normalises", "scales the result", "entropy", "best few"])
+def test_what_else_follows_from_the_scores(use):
+    def attention(q, k, v):
+        scores = q @ k.mT
+        total, weights = scores.logsumexp(-1, keepdim=True), scores.softmax(-1)
+        return {
+            "normalises": lambda: ((scores - total).exp() @ v, total),
+            "scales the result": lambda: (weights @ v * total, total),
+            "entropy": lambda: (weights @ v, (weights * (total - scores)).sum(-1)),
+            "best few": lambda: scores.masked_fill(scores < scores.topk(3)[0][..., -1:], -math.inf).softmax(-1) @ v,
+        }[use]()
+
+    subject = Subject(attention, randn(2, 20, 16), *randn(2, 2, 100, 16))
+    assert "through 2 dots" in subject.assert_right(streamed(subject)).modules["region_0"]
+
+
 def test_latent_heads_load_their_cache_once():
     def latent(q, q_rope, cache, rope):
         return ((q @ cache.mT + q_rope @ rope.mT) / 9).softmax(-1) @ cache

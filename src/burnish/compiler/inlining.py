@@ -163,7 +163,9 @@ def _recompute_gathered(
     """Work out again the few elements that a stage gathers from a contraction, so that nothing need store it whole."""
     extra: dict[Load, Stage] = {}
     for load in stage.loads if stage.reduction is None and stage.at is None else ():
-        if load.tensor in products and load.children and 64 * stage.target.meta.numel <= load.tensor.meta.numel:
+        moving = [index for index in load.indices if index.terms]
+        picks = load.children or len(set(moving)) < len(moving)  # or its diagonal
+        if load.tensor in products and picks and 64 * stage.target.meta.numel <= load.tensor.meta.numel:
             source = kept[load.tensor]
             assert isinstance(source.reduction, Reduce)
             axes = {axis: Axis(axis.name, axis.extent).index for axis in source.reduction.over}

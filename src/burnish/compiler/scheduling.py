@@ -127,7 +127,7 @@ class Scheduler:
         """From the last contraction back. Returns the stages without those that only streams work out."""
         read = set(kept)
         for stage in stages[::-1]:
-            if stage.target not in read and not stage.at:
+            if stage in self._streamed or (stage.target not in read and not stage.at):
                 stages = [other for other in stages if other is not stage]
             elif stage.target not in frozen and (passes := self._plan_stream(stage, stages, kept | frozen)):
                 kept.update(load.tensor for load in passes.group.loads)
@@ -151,7 +151,7 @@ class Scheduler:
         schedule = self._choose(f"{root.target.name} (stream)", seeds, stream_schedules.neighbours)
         chosen = passes(schedule.whole, schedule.pieces)
         if schedule.parts > 1 and chosen.shareable is not group.column:  # what follows must wait for the merging
-            chosen = Passes(alone, {root.target}, schedule.whole, False) if alone else chosen
+            chosen = Passes(alone, alone.members, schedule.whole, False) if alone else chosen
             schedule = schedule if alone else replace(schedule, parts=1)
         self.streams[root] = chosen, schedule
         return chosen

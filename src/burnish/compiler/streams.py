@@ -5,15 +5,17 @@ in as nested reductions. Every value is then a tile of the rows by one other axi
 ones are streamed, so each dot needs one of its two axes to be narrow.
 """
 
+import contextlib
 import copy
 import functools
-from collections.abc import Collection, Container, Mapping, Sequence
+import math
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
 from burnish.compiler.fusion import Group, Mapped, Member, grown, reduced_axes
 from burnish.compiler.ir.expr import Expr, Load, Op, Reduce, Scan, Tensor, find, rewrite
-from burnish.compiler.ir.index import Axis
+from burnish.compiler.ir.index import Axis, flatten, unflatten
 from burnish.compiler.ir.stages import Stage
 from burnish.compiler.product import Product, as_product
 
@@ -164,6 +166,25 @@ class StreamGroup(Group):
         for tensor, member in self.members.items():
             self.members[tensor] = replace(member, value=self.puller.pull(member.value, self.column))
 
+    def take_along(self, riders: Sequence[Stage]) -> None:
+        """Stages with a result for each row, such as the log of a softmax's total. Raises `Unfit` unless the dots that
+        they need are done in any case."""
+        sides = [(at, size) for at, size in zip(self.at, self.product.stage.target.shape) if self.column not in at.axes]
+        dots = self._dots(member.value for member in self.members.values())
+        for stage in riders:
+            if math.prod(size for _, size in sides) != stage.target.meta.numel:
+                raise Unfit
+            place = stage.target[unflatten(flatten(*zip(*sides)), stage.target.shape)]
+            value = self.puller.pull(place, self.k)
+            if not self._dots([value]) or self._dots([value]) - dots:
+                raise Unfit
+            self.members[stage.target] = Member(stage, place, value)
+        if {load.tensor for load in self.loads} & {stage.target for stage in riders}:
+            raise Unfit
+
+    def _dots(self, values: Iterable[Expr]) -> set[Reduce]:
+        return {reduce for reduce in find(Reduce, *values) if reduce.axes - {self.row, *self.fixed}}
+
     @property
     def has_siblings(self) -> bool:
         return sum(bool(as_product(member.stage)) for member in self.members.values()) > 1
@@ -198,24 +219,44 @@ def stream_of(
     product, place = as_product(root), stages.index(root)
     if product is None or product.estimate or product.phases > 1 or any(are_siblings(s, root) for s in stages[:place]):
         return None
-    groups = []
+    groups, riders = [], _riders(product, stages[:place], stages[place + 1 :], stored)
     for oriented, rows in ((product, product.rows), (product.swapped(), product.pixels[-1].cells)):
-        group = StreamGroup(oriented, rows)
-        group = grown(group, stages[place + 1 :], pending) if epilogue else group
-        try:
-            group.pull(_private(stages[:place], [s for s in stages[place:] if s.target not in group.members], stored))
-        except Unfit:
-            continue
-        groups += [group] * (group.has_siblings or any(stage.reduction for stage in group.puller.pulled))
+        for taken in [riders] * bool(riders and oriented is product) + [[]]:
+            group = StreamGroup(oriented, rows)
+            group = grown(group, stages[place + 1 :], pending) if epilogue else group
+            outside = [stage for stage in stages[place:] if stage.target not in group.members]
+            with contextlib.suppress(Unfit):
+                group.pull(_private(stages[:place], outside, stored, {stage.target for stage in taken}))
+                group.take_along(taken)
+                groups += [group] * (group.has_siblings or any(stage.reduction for stage in group.puller.pulled))
+                break
     return max(groups, key=lambda group: sum(bool(as_product(stage)) for stage in group.puller.pulled), default=None)
 
 
-def _private(earlier: Sequence[Stage], outside: Sequence[Stage], stored: Container[Tensor]) -> dict[Tensor, Stage]:
+def _riders(
+    product: Product, earlier: Sequence[Stage], later: Sequence[Stage], stored: Container[Tensor]
+) -> list[Stage]:
+    """The stages that have a result for each of the product's rows, and that nothing before it waits for."""
+    early, late = ({load.tensor for stage in stages for load in stage.loads} for stages in (earlier, later))
+    needs: set[Tensor] = set()
+    for stage in earlier:
+        needs.update([stage.target] * bool(as_product(stage) or any(load.tensor in needs for load in stage.loads)))
+    rows = product.batch.extent * product.m.extent
+    wanted = (stage for stage in earlier if stage.target in stored or stage.target in late)
+    return [own for own in wanted if own.target.meta.numel == rows and own.target in needs - early and not own.at]
+
+
+def _private(
+    earlier: Sequence[Stage], outside: Sequence[Stage], stored: Container[Tensor], riders: Container[Tensor]
+) -> dict[Tensor, Stage]:
     """The stages that may be pulled in. Cheap ones may be worked out again, but no contraction is."""
     shared = {load.tensor for stage in outside for load in stage.loads}
     written = {stage.target for stage in (*earlier, *outside) if stage.at}
     found: dict[Tensor, Stage] = {}
     for stage in reversed(earlier):
+        if stage.target in riders:
+            found[stage.target] = stage
+            continue
         if stage.target in stored or stage.target in shared or stage.target in written or stage.pinned:
             shared.update(load.tensor for load in stage.loads)
         repeats = stage.target in shared and as_product(stage)

@@ -213,6 +213,11 @@ _filled("full full_like", lambda _, value, *options: value)
 _filled("new_full", lambda _, size, value, *options: value)
 
 
+@rule("eye")
+def _eye(lowering: Lowering, out: Meta, *_: Any) -> Tensor:
+    return lowering.define(out, lambda at: op("eq", *map(position, at)))
+
+
 def _arange(lowering: Lowering, out: Meta, start: Any, step: Any) -> Tensor:
     return lowering.define(out, lambda at: cast(position(at[0]), out.dtype) * step + start)
 

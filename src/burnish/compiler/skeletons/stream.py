@@ -12,7 +12,7 @@ from burnish.compiler.emit.tiles import Kernel, Tile
 from burnish.compiler.fusion import Member
 from burnish.compiler.inlining import unrolled
 from burnish.compiler.ir.expr import FLOAT, Const, Expr, Load, Op, Position, Reduce, Tensor, find, op, rewrite
-from burnish.compiler.ir.index import Axis
+from burnish.compiler.ir.index import Axis, constant
 from burnish.compiler.ir.reductions import softmax_shift
 from burnish.compiler.ir.stages import Stage, indices_of
 from burnish.compiler.online import in_one_pass, peak_of, so_far
@@ -269,11 +269,11 @@ class _Stream:
                     e.store(member.place, member.value)
 
     def merging(self, names: Names) -> tuple[dict[Reduce, Load], list[Stage]]:
-        """Where programs share the reductions: the place for each part, a stage to merge each, and one that works out
-        the group's only member from those."""
+        """Where programs share the reductions: the place for each part, a stage to merge each, and those that work
+        out the group's members from them."""
         if self.part.extent == 1 or self.passes.shareable is self.group.column:
             return {}, []
-        group, (member,), (loop,) = self.group, self.passes.stored, self.passes.loops
+        group, (member, *riders), (loop,) = self.group, self.passes.stored, self.passes.loops
         name, stages = member.stage.target.name, []
         parts: dict[Reduce, Load] = {}
         merged: dict[Expr, Expr] = {}
@@ -293,14 +293,15 @@ class _Stream:
             target = Tensor(names.fresh(f"{name}_merged"), Meta.dense(tuple(a.extent for a in axes), reduce.dtype))
             stages.append(_stage(target, axes, Reduce(reduce.kind, (self.part,), (value,), 0)))
             merged[reduce] = target[indices_of(axes)]
-        return parts, [*stages, _finished(member.stage, group, merged, member.value)]
+        first, *others = (rewrite(own.value, {}, lambda node: merged.get(node, node)) for own in (member, *riders))
+        stages.append(replace(member.stage, value=rewrite(first, group.positions)))
+        for rider, value in zip(riders, others):
+            value = rewrite(value, {group.column: constant(0)})
+            stages.append(Stage(rider.stage.target, (*group.fixed, group.row), value, rider.place.indices))
+        return parts, stages
 
 
 def _stage(target: Tensor, axes: Sequence[Axis], value: Reduce) -> Stage:
     own = {axis: Axis(axis.name, axis.extent) for axis in (*axes, *value.over)}
     renamed = rewrite(value, {old: new.index for old, new in own.items()})
     return unrolled(Stage(target, tuple(own[axis] for axis in axes), renamed))
-
-
-def _finished(stage: Stage, group: StreamGroup, merged: dict[Expr, Expr], value: Expr) -> Stage:
-    return replace(stage, value=rewrite(rewrite(value, {}, lambda node: merged.get(node, node)), group.positions))
