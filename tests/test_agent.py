@@ -104,7 +104,7 @@ def test_the_real_mcp_client(tmp_path):
 @pytest.mark.parametrize("whole", [False, True])
 def test_generated_kernels_go_out_as_a_model_and_come_back_into_a_plan(whole):
     layers = torch.nn.Sequential(torch.nn.Linear(24, 32), torch.nn.LayerNorm(32))
-    subject = Subject(Then(layers, lambda x: x.sort().values.softmax(-1)), torch.randn(20, 24))
+    subject = Subject(Then(layers, lambda x: torch.special.i0e(x).softmax(-1)), torch.randn(20, 24))
     chosen = {key: own.compile(next(own.starts())).candidate for key, own in subject.compilers.items()}
     layout = carrying.as_one_region(subject.graph) if whole else subject.layout
     carried = {}

@@ -23,7 +23,16 @@ def grown(x, dims=(1, 1, 1), turn=1):
     return y
 
 
+def filled(x, count):
+    out = x.sin()
+    for t in range(count):
+        out[t] = x[t - 1] * 2
+    return out
+
+
 REWRITTEN = {
+    "stack_assignments": lambda: (lambda x: filled(x, 8), randn(9, 3)),
+    "complex_as_pairs": lambda: (lambda x: torch.fft.fft(x).abs(), randn(4, 8)),
     "extend_concatenation": lambda: (grown, randn(2, 3, 5)),
     "sort_scatter": lambda: (
         With(lambda to, x: x[:4].index_add(0, to, x), nn.Parameter(torch.randint(4, (30,)), False)),
@@ -50,6 +59,8 @@ REWRITTEN = {
     "channels_last": lambda: (normed(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), randn(2, 3, 9, 9)),
 }
 DECLINED = {
+    "stack_assignments": lambda: (lambda x: filled(x, 8), randn(40, 3)),
+    "complex_as_pairs": lambda: (lambda x: torch.fft.ifft(torch.fft.fft(x) * torch.fft.fft(x.sin())), randn(4, 8)),
     "extend_concatenation": lambda: (lambda x: grown(x, turn=-1), randn(2, 3, 5)),
     "sort_scatter": lambda: (lambda x, to: x[:4].index_add(0, to, x), randn(30, 5), torch.randint(4, (30,))),
     "slice_before_product": lambda: (Then(nn.Linear(9, 30), lambda y: y.softmax(1)[:, -1]), randn(7, 5, 9)),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rewriting import calls, declines, rewritten
+from rewriting import calls, rewritten
 from subjects import Subject
 from torch import randn
 
@@ -23,16 +23,6 @@ def test_assignments_become_a_stack():
     assert found.count("stack") == 1 and not [op for op in found if op.endswith("scatter")]
 
 
-def test_a_few_assignments_stay():
-    def sparse(x):
-        out = x.clone()
-        for t in range(9):
-            out[t] = x[0]
-        return out
-
-    assert declines("stack_assignments", lambda x: sparse(x).sin(), randn(40, 3))
-
-
 def rotated(x, turns):
     pairs = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))
     return torch.view_as_real(pairs * turns[:, None]).flatten(2)
@@ -51,12 +41,6 @@ def test_complex_arithmetic_is_compiled_in_pairs(name):
     subject.cut(rewritten(subject, "complex_as_pairs"))
     assert set(subject.left_to_pytorch) <= {"clone"}
     subject.assert_right()
-
-
-def test_a_lone_complex_product_stays():
-    assert declines(
-        "complex_as_pairs", lambda x: torch.fft.ifft(torch.fft.fft(x) * torch.fft.fft(x.sin())), randn(4, 8)
-    )
 
 
 def test_an_empty_cache_is_left_out_of_a_concatenation():

@@ -184,8 +184,8 @@ def test_scatter_add():
 
 
 def test_unknown_operators_stay_pytorch_calls():
-    subject = Subject(lambda x: torch.fft.rfft(x.relu() + 1).abs().sort(1).values.exp(), randn(5, 32) / 32)
-    assert "fft_rfft" in subject.left_to_pytorch and "sort" in subject.left_to_pytorch
+    subject = Subject(lambda x: torch.fft.rfft(x.relu() + 1).abs().i0().exp(), randn(5, 32) / 32)
+    assert "fft_rfft" in subject.left_to_pytorch and "i0" in subject.left_to_pytorch
     subject.assert_right()
 
 
