@@ -53,6 +53,24 @@ def test_generation_with_a_static_cache_runs_our_kernels():
 
 
 @pytest.mark.slow
+def test_kernels_for_a_prompt_fill_a_new_cache_and_leave_decoding_to_transformers():
+    model, prompt = llama().to(DEVICE), torch.randint(3, 50, (1, 6), device=DEVICE)
+    fast = library.optimize(model, prompt, use_cache=True, **OPTIONS)
+    with torch.no_grad():
+        _, got, expected = (own(prompt, use_cache=True) for own in (fast, fast, model))
+        assert library.result_of(fast).candidate.modules and not library.fallbacks(fast)
+        (name,) = got.keys() - {"logits"}
+        torch.testing.assert_close(*(model(prompt[:, :1], **{name: own[name]}).logits for own in (got, expected)))
+    graphs, settings = [], {"max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": "static"}
+    config = transformers.CompileConfig(backend=lambda graph, _: graphs.append(graph) or graph, mode=None)
+    config._compile_all_devices = True
+    with pytest.warns(library.FallbackWarning):
+        for _ in range(2):
+            assert fast.generate(prompt, compile_config=config, **settings).shape == (1, 10)
+    assert len(graphs) == 1 and library.fallbacks(fast) == 2  # the prompts, which now come with a cache
+
+
+@pytest.mark.slow
 def test_a_folder_with_an_adapter_becomes_a_package(tmp_path):
     llama().save_pretrained(tmp_path / "base")
     adapted(transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")).save_pretrained(tmp_path / "it's tuned")

@@ -50,9 +50,10 @@ def _optimized_class(original: type[nn.Module]) -> type[nn.Module]:
         self._accelerator.forget()  # tensors made in inference mode keep no version to compare
         return original.load_state_dict(self, *args, **kwargs)
 
-    def get_compiled_call(self: Any, *_: Any) -> Any:
-        """What transformers asks for when it generates with a static cache."""
-        return self.__call__
+    def get_compiled_call(self: Any, *args: Any) -> Any:
+        """What transformers decodes with, given a static cache. Kernels that take none leave that to the original."""
+        takes_cache = self._accelerator.kernels.interface["holders"]
+        return self.__call__ if takes_cache else copy.copy(self).get_compiled_call(*args)
 
     compiled = {"get_compiled_call": get_compiled_call} if hasattr(original, "get_compiled_call") else {}
     return _subclass(original, forward=forward, load_state_dict=load_state_dict, **compiled)
