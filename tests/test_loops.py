@@ -224,9 +224,7 @@ def test_a_loop_is_one_kernel_whatever_its_length(name, dtype):
         subject.cut(rewrites.apply(subject.graph, rewrites.stack_assignments) or subject.graph)
         candidate = subject.assert_right(trials=SPECIAL) if steps == 9 else subject.candidate()
         assert launches(candidate).count("loop_kernel") == 1 and subject.left_to_pytorch == []
-        lengths.append(
-            candidate.modules["region_0"].partition("def loop_kernel")[2].partition("def prepare")[0].count("\n")
-        )
+        lengths.append(candidate.modules["region_0"].partition("def loop_kernel")[2].partition("\n\n\n")[0].count("\n"))
     assert abs(lengths[0] - lengths[1]) <= 2
 
 
