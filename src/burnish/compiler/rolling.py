@@ -63,9 +63,9 @@ def _in_one_kernel(steps: Steps, program: Program, names: Names) -> Parts:
 
 def _in_turns(steps: Steps, program: Program, names: Names) -> Parts:
     if not steps.states:
-        stages = (*map(inlining.unrolled, program.stages), *_placings(steps))
-        outputs = program.outputs | {stage.target for stage in stages if stage.at}
-        return [Program(inlining.live(stages, outputs), outputs, program.frozen)]
+        placings = _placings(steps)
+        stages, outputs = [*map(inlining.unrolled, program.stages), *placings], {own.target for own in placings}
+        return [Program(inlining.live(stages, outputs), frozenset(outputs), program.frozen)]
     try:
         return _in_one_kernel(steps, program, names)
     except Unfit:

@@ -83,7 +83,7 @@ class Puller:
             if len(others) > 1:
                 raise Unfit
             factors, (k,), (other,) = factors_of(node, self.row), node.over, others
-            if factors and other not in factors[0].axes and min(k.extent, other.extent) <= MAX_NARROW:
+            if factors and is_dot(node, self.row, other) and min(k.extent, other.extent) <= MAX_NARROW:
                 left, stages = self._visit(factors[0], k)
                 return Reduce("sum", (k,), (left * factors[1],), 0), stages
             if not self.pairs or k.extent * other.extent > self.pairs:
@@ -176,7 +176,7 @@ class StreamGroup(Group):
                 raise Unfit
             place = stage.target[unflatten(flatten(*zip(*sides)), stage.target.shape)]
             value = self.puller.pull(place, self.k)
-            if not self._dots([value]) or self._dots([value]) - dots:
+            if not (own := self._dots([value])) or own - dots:
                 raise Unfit
             self.members[stage.target] = Member(stage, place, value)
         if {load.tensor for load in self.loads} & {stage.target for stage in riders}:
@@ -238,12 +238,13 @@ def _riders(
 ) -> list[Stage]:
     """The stages that have a result for each of the product's rows, and that nothing before it waits for."""
     early, late = ({load.tensor for stage in stages for load in stage.loads} for stages in (earlier, later))
-    needs: set[Tensor] = set()
+    following: set[Tensor] = set()  # from a product
     for stage in earlier:
-        needs.update([stage.target] * bool(as_product(stage) or any(load.tensor in needs for load in stage.loads)))
-    rows = product.batch.extent * product.m.extent
+        if as_product(stage) or any(load.tensor in following for load in stage.loads):
+            following.add(stage.target)
+    free, rows = following - early - {own.target for own in earlier if own.at}, product.batch.extent * product.m.extent
     wanted = (stage for stage in earlier if stage.target in stored or stage.target in late)
-    return [own for own in wanted if own.target.meta.numel == rows and own.target in needs - early and not own.at]
+    return [stage for stage in wanted if stage.target in free and stage.target.meta.numel == rows]
 
 
 def _private(

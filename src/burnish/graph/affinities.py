@@ -68,18 +68,13 @@ def _spread_for_loops(graph: Graph, looped: Container[int]) -> set[int]:
     for node in reversed(graph.nodes):
         uses = [id(reader) for name in node.outputs for reader in readers.get(name, [])]
         is_light = node.is_view or node.is_pointwise or node.op.startswith("new_") or node.op.endswith("_like")
-        if (
-            is_light
-            and node.is_pure
-            and id(node) not in looped
-            and all(use in looped or use in leading for use in uses)
-        ):
+        is_for_loop = id(node) not in looped and all(use in looped or use in leading for use in uses)
+        if is_light and is_for_loop and node.is_pure:
             leading.add(id(node))
     made: set[str] = set()
     for node in (node for node in graph.nodes if id(node) in leading):
-        result, *read = (
-            graph.metas[name].numel if name in graph.metas else 0 for name in (node.outputs[0], *node.reads)
-        )
+        names = (node.outputs[0], *node.reads)
+        result, *read = (graph.metas[name].numel if name in graph.metas else 0 for name in names)
         if made.intersection(node.reads) or (not node.is_view and result >= 2 * max(read, default=0)):
             found.add(id(node))
             made.update(node.outputs)

@@ -195,9 +195,8 @@ def _is_multiplied(loop: Loop, key: str) -> bool:
     reached = {key: False}
     for node in loop.body:
         if seen := [reached[base] for name in node.reads if (base := loop.windows[name].base) in reached]:
-            reached.update(
-                dict.fromkeys(node.outputs, any(seen) or node.op in CONTRACTIONS or node.op.endswith("_cell"))
-            )
+            multiplies = node.op in CONTRACTIONS or node.op.endswith("_cell")
+            reached.update(dict.fromkeys(node.outputs, multiplies or any(seen)))
     return reached.get(loop.carries[key].value, False)
 
 
