@@ -92,10 +92,22 @@ def test_a_change(optimized, monkeypatch, change):
     assert burnish.fallbacks(fast) == (change in FALLS_BACK) and not torch.allclose(before, after, atol=1e-3)
 
 
+def test_kernels_that_a_flag_allowed_follow_that_flag(optimized, monkeypatch):
+    fast = copy.deepcopy(optimized)
+    monkeypatch.setitem(fast._accelerator.kernels.interface, "tf32_by_flags", ["convolutions"])
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    fast(X)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with pytest.warns(burnish.FallbackWarning, match="TF32"):
+        fast(X)
+    assert burnish.fallbacks(fast) == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("through_backend", [False, True])
 def test_turning_tf32_off_gives_fp32(through_backend, monkeypatch):
     model, x = nn.Sequential(nn.Conv2d(64, 64, 3), nn.Mish()).to(DEVICE), torch.randn(32, 64, 96, 96, device=DEVICE)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     exact = copy.deepcopy(model).double()(x.double())
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=burnish.FallbackWarning):
         if through_backend:

@@ -100,11 +100,7 @@ class DotEmitter(Emitter):
             if k not in value.axes:
                 return value
             if isinstance(value, Op) and other in value.axes:
-                return (
-                    op(value.name, *map(turned, value.args))
-                    if value.name != "cast"
-                    else cast(turned(value.args[0]), value.dtype)
-                )
+                return Op(value.name, tuple(map(turned, value.args)), value.dtype)
             if other in value.axes:
                 return rewrite(value, {k: down.index})
             tile = self.define("{}.T", self.tile(value), hint="down", dims=frozenset([0]))
