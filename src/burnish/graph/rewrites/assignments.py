@@ -19,7 +19,7 @@ def stack_assignments(editor: Editor, node: Node) -> Ref | None:
         return None if _next(editor, node, dim) else _stacked(editor, node, dim)
     last = editor.producer(node.args[0])
     only_overwritten = all(
-        own and own.op == "copy" and own.args[1] != Ref(node.outputs[0]) for own in _uses(editor, node)
+        own and own.op == "copy" and own.args[1] != Ref(node.outputs[0]) for own in editor.uses(node)
     )
     if last is None or only_overwritten or not _is_in_loop(editor, last, dim):
         return None
@@ -47,12 +47,8 @@ def _index(editor: Editor, node: Node | None, dim: int) -> int | None:
     return place[1] if place and place[0] == dim else None
 
 
-def _uses(editor: Editor, node: Node) -> list[Node | None]:
-    return [editor.call_at(place) if place >= 0 else None for place in editor.readers.get(node.outputs[0], ())]
-
-
 def _next(editor: Editor, node: Node, dim: int) -> Node | None:
-    uses = (use for use in _uses(editor, node) if use and _index(editor, use, dim) is not None)
+    uses = (use for use in editor.uses(node) if use and _index(editor, use, dim) is not None)
     return next((use for use in uses if use.args[0] == Ref(node.outputs[0])), None)
 
 

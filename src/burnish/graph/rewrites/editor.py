@@ -56,6 +56,10 @@ class Editor:
             return Node(node.outputs, "torch.ops.aten.matmul.default", args)
         return node
 
+    def uses(self, node: Node) -> list[Node | None]:
+        """What reads its first result. None stands for the caller, and for a call that cannot be reasoned about."""
+        return [None if place == CALLER else self.call_at(place) for place in self.readers.get(node.outputs[0], ())]
+
     def private(self, value: Any, ops: tuple[str, ...] | None = None) -> Node | None:
         """The call that made `value`, if it is one of `ops` and nothing else needs its results."""
         node = self.producer(value)

@@ -29,9 +29,8 @@ def complex_as_pairs(editor: Editor, node: Node) -> Ref | None:
     if node.op in _TO_REALS:
         real, imaginary = _parts(editor, node.args[0])
         return editor.add("hypot.default" if node.op == "abs" else "atan2.default", imaginary, real)
-    uses = (editor.call_at(place) for place in editor.readers.get(node.outputs[0], ()) if place >= 0)
     follows = any(editor.meta(own).dtype == torch.float32 or _viewed(editor, own) for own in values)
-    if not follows and not any(use and use.op in (*_ARITHMETIC, *_TO_REALS) for use in uses):
+    if not follows and not any(use and use.op in (*_ARITHMETIC, *_TO_REALS) for use in editor.uses(node)):
         return None
     shape = list(editor.shape(node))
     parts = [_filled(editor, own, values[0], shape) for own in _result(editor, node)]
