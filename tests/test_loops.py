@@ -228,6 +228,16 @@ def test_a_loop_is_one_kernel_whatever_its_length(name, dtype):
     assert abs(lengths[0] - lengths[1]) <= 2
 
 
+def test_steps_may_be_concatenated_under_another_name():
+    def running(x):
+        states = [x[:, :1]]
+        for t in range(11):
+            states.append(states[-1].tanh() + x[:, t : t + 1])
+        return torch.concat(states, 1)
+
+    assert launches(Subject(running, randn(3, 11, 7)).assert_right()) == ["loop_kernel"]
+
+
 def test_what_is_spread_out_for_a_loop_is_not_stored():
     def block(x, weight, b, c):
         return selective(x, x @ weight, b, c)

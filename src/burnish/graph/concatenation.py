@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from burnish.graph.floor import CONTRACTIONS
-from burnish.graph.graph import LAYERS, Graph, Node, Ref
+from burnish.graph.graph import CONCATENATIONS, LAYERS, Graph, Node, Ref
 from burnish.graph.loops import Loop, find_loops
 from burnish.graph.regions import Layout, Region, aliases_of_outputs, cut
 from burnish.problem.tensors import Meta
@@ -17,7 +17,7 @@ _FIXED_DIMS = {"vstack": 0, "row_stack": 0, "hstack": 1, "column_stack": 1, "dst
 
 def joined_dim(node: Node, shape_of: Callable[[Ref], Sequence[int]]) -> int | None:
     """None unless it is a concatenation, however spelled, that adds no dimension to its pieces."""
-    if node.op not in ("cat", "concat", "concatenate", *_FIXED_DIMS):
+    if node.op not in (*CONCATENATIONS, *_FIXED_DIMS):
         return None
     rank = len(shape_of(Ref(node.outputs[0])))
     if any(len(shape_of(piece)) != rank for piece in node.named["tensors"]):

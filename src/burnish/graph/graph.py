@@ -15,6 +15,7 @@ from burnish.problem.sizes import PREFIX, Range, Size
 from burnish.problem.tensors import Meta
 from burnish.torch_private import OpOverload, named_arguments, writes_arguments
 
+CONCATENATIONS = ("cat", "concat", "concatenate")
 LAYERS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
 """Calls that are loops themselves."""
 SMALL_BYTES = 2**16

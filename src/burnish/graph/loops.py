@@ -13,7 +13,7 @@ import torch
 from burnish import torch_private
 from burnish.graph.execute import call
 from burnish.graph.floor import CONTRACTIONS
-from burnish.graph.graph import LAYERS, Graph, Node, map_refs, names_in
+from burnish.graph.graph import CONCATENATIONS, LAYERS, Graph, Node, map_refs, names_in
 from burnish.problem.tensors import Meta
 
 MIN_STEPS, MAX_BODY = 8, 96
@@ -236,12 +236,12 @@ def _with_results(views: _Views, loop: Loop, made: list[list[str]]) -> Loop | No
 
 
 def _stack_of(views: _Views, node: Node, loop: Loop, made: list[list[str]]) -> Stack | None:
-    if node.op not in ("stack", "cat") or len(node.reads) < MIN_STEPS - 1:
+    if node.op not in ("stack", *CONCATENATIONS) or len(node.reads) < MIN_STEPS - 1:
         return None
     pieces, dim = [views.window(name) for name in _arguments(node)], node.named["dim"]
     shape, start = pieces[0].shape, views.order[loop.nodes[0].outputs[0]]
     others = {slot: piece for slot, piece in enumerate(pieces) if views.order.get(piece.base, -1) < start}
-    if len(others) > MAX_OTHERS or any(own.shape != shape for own in pieces) or (node.op == "cat" and shape[dim] > 1):
+    if len(others) > MAX_OTHERS or any(own.shape != shape for own in pieces) or (node.op != "stack" and shape[dim] > 1):
         return None
     slot = min(set(range(len(pieces))) - others.keys())
     step = next((step for step, names in enumerate(made) if pieces[slot].base in names), None)

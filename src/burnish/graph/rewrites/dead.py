@@ -5,7 +5,7 @@ import math
 import torch
 
 from burnish.graph.execute import call
-from burnish.graph.graph import Node, Ref, map_refs
+from burnish.graph.graph import CONCATENATIONS, Node, Ref, map_refs
 from burnish.graph.rewrites.editor import Editor
 from burnish.graph.rewrites.taps import AVERAGE_POOLS, MAX_POOLS, windows_of
 
@@ -32,7 +32,7 @@ def drop_dead_work(editor: Editor, node: Node) -> Ref | None:
         if node.op in ("softmax", "log_softmax") and out.shape and out.shape[node.named["dim"]] == 1:
             zero = editor.add("sub.Tensor", x, x)  # or NaN, as the softmax of an infinity is
             return editor.add("add.Tensor", zero, 1) if node.op == "softmax" else zero
-    if node.op in ("cat", "concat", "concatenate"):
+    if node.op in CONCATENATIONS:
         pieces = [piece for piece in node.args[0] if editor.meta(piece).numel]
         if 0 < len(pieces) < len(node.args[0]):  # as when a cache starts out empty
             joined = editor.again(node, pieces, *node.args[1:], **node.kwargs)
